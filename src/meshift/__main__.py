@@ -1,0 +1,3 @@
+from meshift.cli import main
+
+main()

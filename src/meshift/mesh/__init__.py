@@ -1,0 +1,1 @@
+"""Meshes, and regrouping shards without copying them."""

@@ -1,0 +1,45 @@
+"""Meshes from text."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh
+
+from meshift.errors import LayoutError
+from meshift.notation import counted, parse_mesh
+
+
+def make_mesh(
+    axes: str, devices: Sequence[jax.Device] | None = None, *, explicit: bool = False
+) -> Mesh:
+    """Builds a mesh from text such as `"fsdp=2,tensor=3"`.
+
+    Args:
+        axes: Axis names and sizes. The last axis varies fastest, so it stays within a host.
+        devices: The devices, in order; by default all of them, host by host. The mesh takes
+            as many as it needs from the front and leaves the rest idle.
+        explicit: Gives Explicit axes, as `jax.make_mesh` does, instead of Auto ones.
+    """
+    sizes = parse_mesh(axes)
+    shape, count = tuple(sizes.values()), math.prod(sizes.values())
+    if devices is None:
+        pool = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+    else:
+        pool = list(np.asarray(devices).flat)
+    if count > len(pool):
+        raise LayoutError(
+            f"Mesh {axes} needs {counted(count, 'device')}, but has {len(pool)} to choose from."
+            " Shrink an axis or add devices."
+        )
+    if len(set(pool[:count])) < count:
+        raise LayoutError(f"The devices given for mesh {axes} repeat. Give each device once.")
+    whole_slice = count == len(pool) and len({getattr(d, "slice_index", 0) for d in pool}) == 1
+    if devices is None and pool[0].platform == "tpu" and whole_slice:
+        grid = mesh_utils.create_device_mesh(shape, pool, allow_split_physical_axes=True)
+    else:
+        grid = np.array(pool[:count]).reshape(shape)
+    kind = AxisType.Explicit if explicit else AxisType.Auto
+    return Mesh(grid, tuple(sizes), axis_types=(kind,) * len(sizes))

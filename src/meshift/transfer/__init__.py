@@ -1,0 +1,1 @@
+"""Which bytes move, and the ways to move them."""
