@@ -1,0 +1,91 @@
+"""Who holds which shard of an array. Imports no JAX."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from meshift.boxes import Box
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A grid of equal shards and their holders. One layout serves every shape that divides.
+
+    A holder is a device or a keeper. Any number of them may hold the same shard.
+
+    Attributes:
+        grid: The number of shards along each dimension.
+        shards: For each holder, the row-major number of its shard in the grid.
+        hosts: For each holder, its host.
+    """
+
+    grid: Shape
+    shards: tuple[int, ...]
+    hosts: tuple[int, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.grid, self.shards, self.hosts))
+
+    @cached_property
+    def hosts_of(self) -> Mapping[int, tuple[int, ...]]:
+        """For each shard that is held, its hosts, ascending."""
+        return _grouped(zip(self.shards, self.hosts, strict=True))
+
+    @cached_property
+    def shards_of(self) -> Mapping[int, tuple[int, ...]]:
+        """For each host that holds any, its distinct shards, ascending."""
+        return _grouped(zip(self.hosts, self.shards, strict=True))
+
+    def shard_shape(self, shape: Shape) -> Shape:
+        return tuple([size // count for size, count in zip(shape, self.grid, strict=True)])
+
+    def box(self, shape: Shape, shard: int) -> Box:
+        spans = []
+        for size, count in zip(reversed(shape), reversed(self.grid), strict=True):
+            shard, at = divmod(shard, count)
+            spans.append((at * size // count, (at + 1) * size // count))
+        return tuple(reversed(spans))
+
+    def meeting(self, shape: Shape, box: Box) -> list[int]:
+        """The shards that overlap a box that is not empty, found without a search."""
+        shards = [0]
+        for (start, stop), size, count in zip(box, shape, self.grid, strict=True):
+            step = size // count
+            span = range(start // step, (stop - 1) // step + 1)
+            shards = [shard * count + at for shard in shards for at in span]
+        return shards
+
+
+def mesh_layout(
+    sizes: Mapping[str, int], axes: Sequence[Sequence[str]], hosts: Sequence[int]
+) -> Layout:
+    """The layout on a mesh with these axis sizes, whose devices are the holders, in order.
+
+    Args:
+        sizes: The mesh's axes and their sizes.
+        axes: For each dimension of the array, the mesh axes that shard it.
+        hosts: The host of each device.
+    """
+    strides, grid, stride = dict.fromkeys(sizes, 0), [], 1
+    for names in reversed(axes):
+        outer = stride
+        for name in reversed(names):
+            strides[name] = stride
+            stride *= sizes[name]
+        grid.append(stride // outer)
+    steps = ([at * strides[name] for at in range(size)] for name, size in sizes.items())
+    return Layout(tuple(reversed(grid)), tuple(map(sum, itertools.product(*steps))), tuple(hosts))
+
+
+def _grouped(pairs: Iterable[tuple[int, int]]) -> dict[int, tuple[int, ...]]:
+    groups: dict[int, set[int]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, set()).add(value)
+    return {key: tuple(sorted(values)) for key, values in groups.items()}
