@@ -1,0 +1,16 @@
+"""From text to tokens to the batch of step k, the same on any mesh and any number of hosts."""
+
+from meshift.data.batches import Batch, Batches
+from meshift.data.cache import Tokens, tokenize
+from meshift.data.rows import PackedRows
+from meshift.data.selection import remove_fields, select_fields
+
+__all__ = [
+    "Batch",
+    "Batches",
+    "PackedRows",
+    "Tokens",
+    "remove_fields",
+    "select_fields",
+    "tokenize",
+]

@@ -1,0 +1,73 @@
+"""A Hugging Face tokenizer as a plain function, the same for tokenizers 0.23 and 1.0."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from meshift.errors import InputError, suggestion
+from meshift.extras import needs
+
+Encode = Callable[[list[str]], list[list[int]]]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    encode: Encode
+    end_of_text: int
+    vocab_size: int
+
+
+def tokenizer_json(tokenizer: Any) -> bytes:
+    """The text of a `tokenizer.json`, given its path, its folder or a loaded tokenizer."""
+    if isinstance(tokenizer, str | os.PathLike):
+        path = Path(tokenizer).expanduser()
+        path = path / "tokenizer.json" if path.is_dir() else path
+        if not path.is_file():
+            raise InputError(f"There is no tokenizer at {path}. Give the path of a tokenizer.json.")
+        return path.read_bytes()
+    tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    if not hasattr(tokenizer, "to_str"):
+        raise InputError(
+            f"Cannot use a {type(tokenizer).__name__} as a tokenizer."
+            " Give the path of a tokenizer.json, or a tokenizers.Tokenizer."
+        )
+    return tokenizer.to_str().encode()
+
+
+def load_encoder(source: bytes, end_of_text: int | str) -> Encoder:
+    """Loads a tokenizer so that it adds nothing, drops nothing and draws nothing at random."""
+    with needs("data"):
+        import tokenizers
+
+    try:
+        settings = json.loads(source) | {"truncation": None, "padding": None}
+        if settings["model"].get("dropout"):
+            settings["model"]["dropout"] = None
+        tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(settings))
+        if hasattr(tokenizer, "compile"):
+            tokenizer = tokenizer.compile()
+    except Exception as error:  # tokenizers raises bare Exceptions.
+        raise InputError(
+            f"The tokenizer is not a tokenizer.json that tokenizers can load: {error!r}"
+        ) from error
+    vocab_size = max(tokenizer.get_vocab().values(), default=-1) + 1
+    end = tokenizer.token_to_id(end_of_text) if isinstance(end_of_text, str) else end_of_text
+    if end is None or not 0 <= end < vocab_size:
+        added = [token["content"] for token in settings.get("added_tokens", [])]
+        choices = f", such as {', '.join(map(repr, added[:6]))}" if added else ""
+        raise InputError(
+            f"The tokenizer has no token {end_of_text!r} to end documents with. Set end_of_text"
+            f" to one of its {vocab_size} tokens{choices}.{suggestion(str(end_of_text), added)}"
+        )
+    encode_batch = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
+
+    def encode(texts: list[str]) -> list[list[int]]:
+        try:
+            return [one.ids for one in encode_batch(texts, add_special_tokens=False)]
+        except Exception as error:
+            raise InputError(f"The tokenizer cannot encode the data: {error}") from error
+
+    return Encoder(encode, end, vocab_size)

@@ -1,0 +1,76 @@
+"""Rows for a language model: windows of flat tokens that know where documents start."""
+
+import copy
+import operator
+from collections.abc import Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from meshift.data.cache import Tokens
+from meshift.errors import InputError
+from meshift.notation import counted
+
+Row = dict[str, np.ndarray]
+
+
+class PackedRows(Sequence[Row]):
+    """Row `i` is tokens `i * seq` to `(i + 1) * seq` inclusive, as a dict of arrays of `seq`.
+
+    - `inputs` and `targets` (int32): the window without its last token, and without its first.
+    - `segment_ids` (int32): the input's document, counted from 1 in each row. 0 is padding.
+    - `positions` (int32): from 0 at the start of the row and of each document.
+    - `weights` (float32): 1, or 0 where the target belongs to the next document.
+
+    Tokens after the last whole row, fewer than `seq`, are not used. A slice is a `PackedRows`.
+    """
+
+    def __init__(self, tokens: Tokens, seq: int) -> None:
+        if operator.index(seq) < 1:
+            raise InputError(f"seq is {seq}. A row needs at least 1 token.")
+        if len(tokens) <= seq:
+            raise InputError(
+                f"The data has {counted(len(tokens), 'token')}, and a row of {seq} needs"
+                f" {seq + 1}. Give more text or a smaller seq."
+            )
+        self.tokens, self.seq = tokens, seq
+        self._rows = range((len(tokens) - 1) // seq)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __repr__(self) -> str:
+        return f"PackedRows({self._rows}, seq={self.seq}, tokens={self.tokens.fingerprint})"
+
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+    @overload
+    def __getitem__(self, index: slice) -> "PackedRows": ...
+    def __getitem__(self, index: Any) -> "Row | PackedRows":
+        if isinstance(index, slice):
+            part = copy.copy(self)
+            part._rows = self._rows[index]
+            return part
+        first = self._rows[index] * self.seq
+        window = self.tokens.ids[first : first + self.seq + 1]
+        low, high = self.tokens.starts.searchsorted([first, first + self.seq], side="right")
+        opens = np.zeros(self.seq + 1, bool)
+        opens[self.tokens.starts[low:high] - first] = True
+        columns = np.arange(self.seq, dtype=np.int32)
+        return {
+            "inputs": window[:-1].astype(np.int32),
+            "targets": window[1:].astype(np.int32),
+            "segment_ids": opens[:-1].cumsum(dtype=np.int32) + 1,
+            "positions": columns - np.maximum.accumulate(columns * opens[:-1]),
+            "weights": (~opens[1:]).astype(np.float32),
+        }
+
+    def hold_out(self, size: int | float) -> "tuple[PackedRows, PackedRows]":
+        """The rows to train on, and the last `size` rows: a count, or a fraction below 1."""
+        count = max(1, round(size * len(self))) if 0 < size < 1 else size
+        if not 0 < count < len(self) or count != int(count):
+            raise InputError(
+                f"Cannot hold out {size} of {counted(len(self), 'row')}. Give a fraction or a"
+                " number of rows that leaves at least one row on each side."
+            )
+        return self[: -int(count)], self[-int(count) :]

@@ -1,0 +1,118 @@
+import gzip
+import json
+import os
+
+import pytest
+
+from meshift.data import documents
+from meshift.data.documents import find_files, read_documents
+from meshift.errors import InputError
+
+TEXTS = ["One.\nTwo.", "naïve 東京 \u2028 🙂", "x" * 70_000]
+LINES = "".join(json.dumps({"id": 1, "text": t}, ensure_ascii=False) + "\n" for t in TEXTS)
+
+
+def read(path, field="text"):
+    texts = [""]
+    for text, last, _ in read_documents(find_files(path), field):
+        texts[-1] += text
+        if last:
+            texts.append("")
+    return texts[:-1]
+
+
+def saved(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", LINES),
+        ("A.JSONL", "\ufeff" + LINES.replace("\n", "\r\n")),
+        ("a.json", "\n" + LINES.replace("\n", '\n  \n{"text": ""}\n')),
+        ("a.ndjson", LINES.rstrip()),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())),
+    ],
+    ids=["clean", "windows", "empty rows", "no last line end", "gzip"],
+)
+def test_json_lines_as_people_save_them(tmp_path, name, content):
+    assert read(saved(tmp_path, name, content)) == TEXTS
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_text_file_is_one_document_whatever_its_line_ends(tmp_path, line_end):
+    text = "né\n\nb\n" * 20_000
+    assert read(saved(tmp_path, "a.txt", "\ufeff" + text.replace("\n", line_end))) == [text]
+
+
+def test_every_bad_record_is_listed_with_its_file_and_line(tmp_path):
+    bad = ['{"text": "ok"}', "", '{"text": "cut', '{"Text": "a"}', '{"text": null}', "[1]"]
+    saved(tmp_path, "a.jsonl", "\n".join([*bad, r'{"text": "\ud83d"}', "[" * 100_000]))
+    saved(tmp_path, "b.jsonl", '{"text": 7}')
+    with pytest.raises(InputError) as caught:
+        read(tmp_path / "*.jsonl")
+    head, *rows, _ = (" ".join(line.split()) for line in str(caught.value).splitlines())
+    assert head == "The data has 7 bad records"
+    starts = [
+        "a.jsonl:3 is not JSON",
+        "a.jsonl:4 has no field 'text' (it has 'Text')",
+        "a.jsonl:5 'text' is null",
+        "a.jsonl:6 is a list",
+        "a.jsonl:7 'text' holds half a character",
+        "a.jsonl:8 is nested too deeply",
+        "b.jsonl:1 'text' is a number",
+    ]
+    for row, start in zip(rows, starts, strict=True):
+        assert row.startswith(str(tmp_path / start))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"a\n" * 40_000 + b"caf\xe9\n", r"a\.txt:40001 +is not UTF-8"),
+        ("a.txt", "abc".encode("utf-16-le"), r"a\.txt:1 +is not UTF-8"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}', r"a\.jsonl:2 +is not UTF-8"),
+        ("a.json", json.dumps([{"text": "a"}], indent=1), "one object a line"),
+        ("a.jsonl", "{}\n" * 1000, "more than 20 bad records"),
+        ("a.txt.gz", gzip.compress(b"abc")[:-5], "not a whole gzip file"),
+        ("a.csv", "text\na\n", "is a table"),
+    ],
+    ids=["latin-1", "utf-16", "latin-1 record", "array", "all bad", "cut gzip", "csv"],
+)
+def test_unreadable_file_names_the_cause(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(saved(tmp_path, name, content))
+
+
+def test_line_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "LONGEST_LINE", 13)
+    assert read(saved(tmp_path, "a.jsonl", '{"text": "a"}\n')) == ["a"]
+    with pytest.raises(InputError, match=r"a\.jsonl:1 +is over 13 characters"):
+        read(saved(tmp_path, "a.jsonl", '{"text": "ab"}\n'))
+
+
+def test_files_keep_their_order_and_globs_are_sorted(tmp_path):
+    for name in ["z[1].txt", "b.txt", "a.txt"]:
+        saved(tmp_path, name, name)
+    assert read([tmp_path / "z[1].txt", str(tmp_path / "?.txt")]) == ["z[1].txt", "a.txt", "b.txt"]
+
+
+def test_every_missing_file_is_listed(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(InputError, match=r"(?s)4 data.*no such.*no such.*is a folder.*is a pipe"):
+        find_files([tmp_path / "a.txt", tmp_path / "*.jsonl", tmp_path, tmp_path / "pipe"])
+
+
+def test_parquet_reads_like_json_lines(tmp_path):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    table = pyarrow.table({"body": TEXTS, "title": ["a", None, "c"]})
+    parquet.write_table(table, tmp_path / "a.parquet", row_group_size=2)
+    assert read(tmp_path / "a.parquet", "body") == TEXTS
+    with pytest.raises(InputError, match=r"a\.parquet row 2 +'title' is null"):
+        read(tmp_path / "a.parquet", "title")
+    with pytest.raises(InputError, match=r"no field 'text' \(it has 'body', 'title'\)"):
+        read(tmp_path / "a.parquet")
+    with pytest.raises(InputError, match=r"b\.parquet +is not readable Parquet"):
+        read(saved(tmp_path, "b.parquet", "text"))
