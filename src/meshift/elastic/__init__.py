@@ -1,0 +1,6 @@
+"""Training that goes on, from memory, while hosts die and join and the mesh changes."""
+
+from meshift.elastic.api import run
+from meshift.elastic.job import Result, Stopped, TrainingError
+
+__all__ = ["Result", "Stopped", "TrainingError", "run"]

@@ -1,0 +1,118 @@
+"""`run`: the one call that makes a training loop elastic."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from meshift.elastic.job import Functions, Options, Result, parse_remesh, tidy_mesh
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
+    from meshift.plan import Plan
+
+
+def run(
+    init: Callable[[], Any],
+    shardings: "Plan | Callable[[Any, Mesh], Any]",
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    batch: "Callable[[int, Mesh], Any]",
+    *,
+    steps: int,
+    out: str | os.PathLike[str],
+    mesh: str | None = None,
+    remesh: Mapping[int, str] | Iterable[str] = (),
+    choose_mesh: Callable[[int], str | None] | None = None,
+    explicit: bool = False,
+    load: Callable[[Any], Any] | None = None,
+    evaluate: "Callable[[Any, Mesh], Mapping[str, Any]] | None" = None,
+    evaluate_every: int | None = None,
+    finish: "Callable[[Any, Mesh], Any] | None" = None,
+    on_event: Callable[[dict[str, Any]], object] | None = None,
+    hosts: int | None = None,
+    devices_per_host: int | None = None,
+    min_hosts: int = 1,
+    host_timeout: float = 20.0,
+    step_timeout: float | None = None,
+    snapshot_every: int | None = None,
+    snapshot_copies: int = 2,
+    checkpoint_every: int | None = None,
+    keep_checkpoints: int = 2,
+    resume: bool = False,
+    identity: Mapping[str, Any] | None = None,
+    ray: str | None = None,
+    coordinator: str | None = None,
+    process_id: int | None = None,
+) -> Result:
+    """Runs `state, loss = step(state, batch(k, mesh))` for each step, through changes of mesh.
+
+    The functions run in worker processes, and travel there by cloudpickle: closures and
+    functions of `__main__` will do. The calling process uses no device, and should make no JAX
+    array, which would claim the accelerators that the workers need.
+
+    Args:
+        init: Makes the state, a pytree of arrays. It is jitted, with the shardings as its output.
+        shardings: A Plan, or `shardings(state, mesh)`, which gives a tree prefix of NamedShardings
+            or PartitionSpecs. It sees shapes and dtypes alone, and maybe an AbstractMesh. It
+            refuses a mesh by raising.
+        step: Gives the new state and the loss, or a dict of scalars that has "loss". It is traced
+            under `jax.set_mesh` and compiled, with the state donated.
+        batch: Gives the global batch of a step, which must depend on the step alone. JAX arrays
+            are taken as they are. NumPy arrays are split by rows over the `data` and `fsdp` axes,
+            as far as those divide them. It is also called ahead of time, from other threads and
+            for meshes not yet in use, so it must run no collective.
+        steps: The number of steps.
+        out: The run's folder. One that holds a run is refused, unless `resume` is set.
+        mesh: The first mesh, such as `"fsdp=2,tensor=3"`; by default `fsdp` over every device.
+            A mesh may leave devices and hosts idle.
+        remesh: Planned changes, as `{4: "fsdp=4"}` or `["4:fsdp=4"]`: step 4, counted from 0, is
+            the first on that mesh. All are checked before the first step.
+        choose_mesh: Given the number of devices after hosts left or joined, names the mesh. By
+            default, or if it gives None, `data` and `fsdp` are scaled to the largest mesh that
+            the other functions accept.
+        explicit: Gives meshes Explicit axes instead of Auto ones.
+        load: Makes the first state in place of `init`, which then only gives its shapes. It gets
+            a tree of ShapeDtypeStructs with shardings, so each host can read its own part. It is
+            not jitted, and runs on the hosts of the mesh.
+        evaluate: `evaluate(state, mesh)` gives scalars for an `eval` event, after every
+            `evaluate_every` steps and after the last. It runs on the hosts of the mesh under
+            `jax.set_mesh`, is not jitted, and must not donate the state.
+        evaluate_every: See `evaluate`.
+        finish: `finish(state, mesh)` runs after the last step on every host, idle ones too, so it
+            may call `meshift.reshard`. It runs again if a host dies meanwhile.
+        on_event: Gets each line of `events.jsonl` as a dict, in the calling thread. The job does
+            not wait for it. If it raises, the job stops.
+        hosts: How many hosts to start, or on Ray to wait for, or with `coordinator` the number of
+            processes. The default is one.
+        devices_per_host: By default, what JAX finds. Local hosts given this, or more than one
+            host, use CPU devices unless `JAX_PLATFORMS` says otherwise.
+        min_hosts: With fewer hosts than this, the job saves a checkpoint and waits for more.
+        host_timeout: Seconds of silence after which a host counts as lost.
+        step_timeout: Seconds after which a step counts as stuck, and workers are replaced.
+        snapshot_every: Steps between snapshots, or 0 for none. By default, as often as costs
+            under 5% of training time.
+        snapshot_copies: How many hosts hold each shard of a snapshot.
+        checkpoint_every: Steps between checkpoints; by default, ten minutes' worth. One more is
+            saved at the end. With 0, only a job that stops or waits saves one.
+        keep_checkpoints: How many checkpoints to keep.
+        resume: Goes on from the newest checkpoint in `out`, on any hosts and mesh.
+        identity: What must not change on `resume`, as JSON values by name, such as the seed, the
+            batch size and a hash of the data.
+        ray: The address of a Ray cluster, whose nodes are then the hosts.
+        coordinator: `HOST:PORT` of process 0, or "auto" under Slurm, Open MPI or on a TPU pod:
+            every process of a world that someone else started calls `run`, and is one host. The
+            same happens if `jax.distributed` is already initialised. Such a world has planned
+            changes of mesh, checkpoints and `resume`, but stops when it loses a host. Events,
+            losses and `finish`'s value go to process 0.
+        process_id: This process's number, with `coordinator`.
+
+    Raises:
+        InputError: An option, or the folder, cannot be used.
+        LayoutError: A mesh does not fit the devices or the state.
+        TrainingError: A function raised, the loss is not finite, or memory ran out. A
+            MeshiftError that a function raises keeps its message.
+        Stopped: SIGTERM or Ctrl-C ended the job, which saved a checkpoint first.
+    """
+    functions = Functions(init, shardings, step, batch, load, evaluate, finish, explicit)
+    options = Options(steps=steps, mesh=mesh and tidy_mesh(mesh), remesh=parse_remesh(remesh))
+    raise NotImplementedError((functions, options))
