@@ -1,0 +1,1 @@
+"""Pictures and pages: of a run, a plan and a schedule."""

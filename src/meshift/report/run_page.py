@@ -1,0 +1,236 @@
+"""The run page: one HTML file that needs nothing else."""
+
+import base64
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+from importlib import resources
+from xml.etree.ElementTree import Element, tostring
+
+from meshift import __version__
+from meshift.notation import bytes_text, counted
+from meshift.report.history import Difference, History, differences
+from meshift.report.markup import Child, seconds_text, tag
+from meshift.report.run_charts import REASONS, hosts_chart, loss_chart, reason_class, run_class
+
+_SPENT = {
+    "useful": "useful steps",
+    "undone": "steps undone",
+    "paused": "pauses",
+    "saving": "snapshots and checkpoints",
+    "evaluating": "evaluation",
+    "starting": "start-up",
+    "other": "other",
+}
+_PARTS = {
+    "detect": "detect",
+    "world": "new world",
+    "move": "move",
+    "compile": "compile",
+    "other": "other",
+}
+_MOST_ROWS = 30
+
+
+def run_page(runs: Sequence[History]) -> str:
+    """The page of one run, or of several side by side."""
+    style, script = (
+        resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+        for name in ("run_page.css", "run_page.js")
+    )
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    title = runs[0].name if len(runs) == 1 else counted(len(runs), "run")
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=policy),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"{title} · meshift"),
+        tag("style", style),
+    )
+    if len(runs) == 1:
+        body = [_heading("h1", runs[0]), *_summary(runs[0]), _losses(runs), *_details(runs[0])]
+    else:
+        body = [tag("header", tag("h1", title)), _comparison(differences(runs)), _losses(runs)]
+        body += [tag("article", _heading("h2", r), *_summary(r), *_details(r)) for r in runs]
+    footer = tag("footer", f"meshift {__version__}")
+    page = tag("body", tag("main", *body, footer), tag("div.readout"), tag("script", script))
+    root = tag("html", head, page, lang="en")
+    return "<!doctype html>\n" + tostring(root, encoding="unicode", method="html")
+
+
+def _heading(level: str, run: History) -> Element:
+    known = run.status if run.status in ("finished", "failed") else "unfinished"
+    facts = ["No event yet"]
+    if run.began is not None and run.last_seen is not None:
+        facts = [f"Started {_date(run.began)}", f"ran {seconds_text(run.seconds)}"]
+        facts += [f"on {run.platform}"] * bool(run.platform)
+        facts += [f"resumed {counted(len(run.resumes), 'time')}"] * bool(run.resumes)
+        if run.status == "unfinished":
+            facts.append(f"still running, or killed: its last event was at {_date(run.last_seen)}")
+    return tag(
+        "header",
+        tag(level, run.name, " ", tag(f"span.status.{known}", run.status)),
+        tag("p", " · ".join(facts)),
+    )
+
+
+def _date(time: float) -> str:
+    moment = datetime.fromtimestamp(0, UTC) + timedelta(seconds=min(time, 1e11))
+    return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _summary(run: History) -> list[Element]:
+    done = run.steps[-1].step + 1 if run.steps else 0
+    lost = sum(bool(stay.cause) for stay in run.stays)
+    pauses = [change.pause for change in run.changes]
+    first, last = (_loss_text(run.steps[at].loss) if run.steps else "none" for at in (0, -1))
+    tiles = [
+        ("Steps", f"{done:,}", f"of {run.planned_steps:,}" if run.planned_steps else ""),
+        ("Last loss", last, f"from {first}" if run.steps else ""),
+        (
+            "Changes of mesh",
+            str(len(pauses)),
+            f"longest pause {seconds_text(max(pauses))}" if pauses else "",
+        ),
+        ("Hosts lost", str(lost), f"{counted(len(run.undone), 'step')} undone"),
+        (
+            "Time in useful steps",
+            f"{run.useful_share():.0%}",
+            f"{run.useful_share(after_start=True):.0%} after start-up",
+        ),
+    ]
+    notes = [run.message] if run.message and run.status != "finished" else []
+    notes += [f"At {seconds_text(time)}: {text}" for time, text in run.warnings[:_MOST_ROWS]]
+    if len(run.warnings) > _MOST_ROWS:
+        notes.append(f"events.jsonl has {counted(len(run.warnings) - _MOST_ROWS, 'more warning')}.")
+    if run.skipped:
+        notes.append(f"Left out {counted(run.skipped, 'unreadable line')} of events.jsonl.")
+    return [_tiles(tiles), *(tag("p.note", note) for note in notes)]
+
+
+def _loss_text(loss: float) -> str:
+    return f"{loss:#.5g}" if math.isfinite(loss) else "not finite"
+
+
+def _tiles(tiles: Iterable[tuple[str, str, str]]) -> Element:
+    cells = (tag("div", tag("dt", a), tag("dd", b), tag("dd.aside", c)) for a, b, c in tiles)
+    return tag("dl.tiles", *cells)
+
+
+def difference_text(size: float) -> str:
+    return "not finite" if math.isinf(size) else f"{size:.2e}" if size else "0"
+
+
+def _comparison(found: Sequence[Difference]) -> Element:
+    if not found:
+        return tag("p.note", "These runs have no step in common, so no losses are compared.")
+    size, step, shared, first, second = found[0]
+    aside = f"at step {step:,}, between {first} and {second}, over {counted(shared, 'shared step')}"
+    rows = [
+        [one.first, one.second, f"{one.shared:,}", difference_text(one.size), f"{one.step:,}"]
+        for one in found[:_MOST_ROWS]
+    ]
+    table = _table(["Run", "Against", "Shared steps", "Largest difference", "At step"], rows)
+    return tag(
+        "div",
+        _tiles([("Largest loss difference", difference_text(size), aside)]),
+        tag("section", table) if len(found) > 1 else None,
+    )
+
+
+def _losses(runs: Sequence[History]) -> Element:
+    keys = [(f"line.{run_class(at)}", f"run {at + 1}: {run.name}") for at, run in enumerate(runs)]
+    seen = {reason_class(change) for run in runs for change in run.changes}
+    keys = keys * (len(runs) > 1) + [(f"round.{k}", v) for k, v in REASONS.items() if k in seen]
+    keys += [("ring.run0", "held-out loss")] * any(run.evals for run in runs)
+    if not any(run.steps for run in runs):
+        return _section("Loss", [], tag("p.empty", "No step has finished."))
+    return _section("Loss", keys, loss_chart(runs))
+
+
+def _details(run: History) -> list[Element]:
+    if run.began is None:
+        return []
+    spent = {kind: seconds for kind, seconds in run.spent().items() if seconds >= 5e-4}
+    total = sum(spent.values())
+    lanes = [(kind, _SPENT[kind]) for kind in ("useful", "undone", "paused") if kind in spent]
+    lanes += [("peak.checkpoint", "checkpoint")] * bool(run.checkpoints)
+    shares = [
+        (kind, f"{_SPENT[kind]} {seconds / total:.1%} ({seconds_text(seconds)})")
+        for kind, seconds in spent.items()
+    ]
+    stack = _stack([(kind, _SPENT[kind], seconds) for kind, seconds in spent.items()], total)
+    return [
+        _section("Hosts over time", lanes, hosts_chart(run)),
+        *([_pauses(run)] if run.changes else []),
+        _section("Where the time went", [], stack, _legend(shares)),
+    ]
+
+
+def _pauses(run: History) -> Element:
+    longest = max(change.pause for change in run.changes)
+    rows: list[list[Child]] = []
+    used = set()
+    for number, change in enumerate(run.changes, 1):
+        parts = [
+            (kind, label, seconds)
+            for (kind, label), seconds in zip(_PARTS.items(), change.parts, strict=True)
+            if seconds >= 5e-4
+        ]
+        used |= {kind for kind, _, _ in parts}
+        cause = [f"from a {change.source}"] * (change.source in ("snapshot", "checkpoint"))
+        cause += ["from the start"] * (change.source == "init")
+        cause += [f"{counted(change.steps_lost, 'step')} undone"] * bool(change.steps_lost)
+        crossed = change.bytes_between_hosts
+        rows.append(
+            [
+                tag(f"span.badge.{reason_class(change)}", str(number)),
+                f"{change.step:,}",
+                _two_lines(REASONS.get(change.reason, change.reason), ", ".join(cause)),
+                tag("span", tag("code", change.old), " → ", tag("code", change.new)),
+                _two_lines(
+                    "" if change.bytes_moved is None else bytes_text(change.bytes_moved),
+                    "" if crossed is None else f"{bytes_text(crossed)} between hosts",
+                ),
+                tag("b", seconds_text(change.pause)),
+                _two_lines(
+                    _stack(parts, longest),
+                    " · ".join(f"{label} {seconds_text(seconds)}" for _, label, seconds in parts),
+                ),
+            ]
+        )
+    table = _table(["", "Step", "Why", "Mesh", "Moved", "Pause", "Spent on"], rows, "pauses")
+    return _section("Pauses", [item for item in _PARTS.items() if item[0] in used], table)
+
+
+def _two_lines(main: Child, aside: str) -> Element:
+    return tag("div", main, tag("div.aside", aside))
+
+
+def _stack(parts: Sequence[tuple[str, str, float]], full: float) -> Element:
+    bars = (
+        tag(
+            f"span.{kind}",
+            style=f"width:{seconds / max(full, seconds):.3%}",
+            title=f"{label} {seconds_text(seconds)}",
+        )
+        for kind, label, seconds in parts
+    )
+    return tag("div.stack", *bars)
+
+
+def _legend(keys: Iterable[tuple[str, str]]) -> Element:
+    return tag("ul.legend", *(tag("li", tag(f"i.{kind}"), text) for kind, text in keys))
+
+
+def _section(title: str, keys: Iterable[tuple[str, str]], *content: Element) -> Element:
+    return tag("section", tag("div.top", tag("h3", title), _legend(keys)), *content)
+
+
+def _table(heads: Sequence[str], rows: Sequence[Sequence[Child]], kind: str = "plain") -> Element:
+    head = tag("thead", tag("tr", *(tag("th", text) for text in heads)))
+    body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
+    return tag("div.chart", tag(f"table.{kind}", head, body))
