@@ -1,0 +1,113 @@
+"""The maths of one tile of queries against one tile of keys, shared by every back end.
+
+Tiles are `[..., tokens, dim]`, and figures kept for each query are `[..., queries, 1]`.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How products of queries and keys become logits."""
+
+    scale: float
+    soft_cap: float | None = None
+
+
+class Softmax(NamedTuple):
+    """Attention over the keys met so far: the largest logit, and sums relative to it.
+
+    `peak` and `total` are never folded into one logarithm, where a bias such as -1e9 on a whole
+    row would round the total away and spoil the gradient.
+    """
+
+    values: Array
+    peak: Array
+    total: Array
+
+
+def sum_dtype(dtype: DTypeLike) -> np.dtype:
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def floor(dtype: DTypeLike) -> float:
+    """The peak of a query that has seen no key: finite, so that differences are never NaN."""
+    return float(np.finfo(sum_dtype(dtype)).min)
+
+
+def dot(a: Array, b: Array, over: tuple[int, int]) -> Array:
+    """Contracts one of the last two dimensions of each, in the precision of `b`."""
+    batch = tuple(range(a.ndim - 2))
+    dimensions = (((a.ndim + over[0],), (b.ndim + over[1],)), (batch, batch))
+    return lax.dot_general(
+        a.astype(b.dtype), b, dimensions, preferred_element_type=sum_dtype(b.dtype)
+    )
+
+
+def logits(
+    products: Array, bias: Array | None, visible: Array | None, scoring: Scoring
+) -> tuple[Array, Array | None]:
+    """The logits, and the slope of the soft cap if there is one."""
+    slope = None
+    if scoring.soft_cap is None:
+        scores = products * scoring.scale
+    else:
+        squashed = jnp.tanh(products * (scoring.scale / scoring.soft_cap))
+        scores, slope = squashed * scoring.soft_cap, 1 - squashed * squashed
+    if bias is not None:
+        scores += bias.astype(scores.dtype)
+    if visible is not None:
+        scores = lax.select(
+            jnp.broadcast_to(visible, scores.shape), scores, lax.full_like(scores, -np.inf)
+        )
+    return scores, slope
+
+
+def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Softmax:
+    """Attention over no keys, for values of this shape and type."""
+    wide, column = sum_dtype(dtype), (*shape[:-1], 1)
+    return Softmax(
+        jnp.zeros(shape, wide), jnp.full(column, floor(dtype), wide), jnp.zeros(column, wide)
+    )
+
+
+def absorb(state: Softmax | None, scores: Array, v: Array) -> Softmax:
+    """Takes in one more tile of keys; None stands for none before."""
+    before = floor(scores.dtype) if state is None else state.peak
+    peak = jnp.maximum(before, scores.max(axis=-1, keepdims=True))
+    weights = jnp.exp(scores - peak)
+    values, total = dot(weights, v, (-1, -2)), weights.sum(axis=-1, keepdims=True)
+    if state is None:
+        return Softmax(values, peak, total)
+    decay = jnp.exp(state.peak - peak)
+    return Softmax(state.values * decay + values, peak, state.total * decay + total)
+
+
+def reciprocal(total: Array) -> Array:
+    """One over a total. It is at least 1 unless no key was seen, when all it scales is zero."""
+    return 1 / jnp.maximum(total, 0.5)
+
+
+def output(state: Softmax) -> Array:
+    return state.values * reciprocal(state.total)
+
+
+def probabilities(scores: Array, peak: Array, share: Array) -> Array:
+    """The softmax again, from each query's final peak and the reciprocal of its total."""
+    return jnp.exp(scores - peak) * share
+
+
+def logit_gradient(weights: Array, d_weights: Array, delta: Array) -> Array:
+    """The gradient of the logits, and so of the bias. `delta` is `sum(out * d_out)` by query."""
+    return weights * (d_weights - delta)
+
+
+def product_gradient(d_scores: Array, slope: Array | None) -> Array:
+    """The gradient of the products, less the scale, which is cheaper to apply to their sums."""
+    return d_scores if slope is None else d_scores * slope
