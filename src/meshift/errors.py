@@ -40,3 +40,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence with the nearest known word, led by a space; empty if none is near."""
     near = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def absence(ranks: Iterable[int], timeout: float) -> str:
+    """The message for processes that did not come to a move."""
+    names = ", ".join(f"process {rank}" for rank in sorted(ranks))
+    return (
+        f"No word from {names} within {timeout:.3g} s. Every process must make the same call;"
+        " if one is merely slow, raise timeout= or MESHIFT_TIMEOUT."
+    )

@@ -144,7 +144,7 @@ def _batches(
         if array.flags.c_contiguous:
             buffers.append(array)
             continue
-        for slab in _slabs(array):
+        for slab in slabs(array, STAGE_BYTES):
             if used + slab.nbytes > STAGE_BYTES:
                 yield buffers, staged
                 buffers, staged, used = [], [], 0
@@ -154,15 +154,15 @@ def _batches(
     yield buffers, staged
 
 
-def _slabs(array: np.ndarray) -> Iterator[np.ndarray]:
-    """Views that fit the stage and list the array's elements in row-major order."""
-    if array.nbytes <= STAGE_BYTES:
+def slabs(array: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    """Views of at most `size` bytes that list the array's elements in row-major order."""
+    if array.nbytes <= size:
         yield array
-    elif rows := STAGE_BYTES * len(array) // array.nbytes:
+    elif rows := size * len(array) // array.nbytes:
         yield from (array[at : at + rows] for at in range(0, len(array), rows))
     else:
         for row in array:
-            yield from _slabs(row)
+            yield from slabs(row, size)
 
 
 def connect(address: Address, secret: bytes, peer: str, timeout: float | None) -> Channel:

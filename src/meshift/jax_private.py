@@ -1,0 +1,107 @@
+"""Every private JAX call that meshift makes, each with a public way to fall back on."""
+
+import functools
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from meshift.errors import PeerError, absence
+
+try:
+    from jax._src.core import update_aval_with_sharding
+    from jax._src.distributed import global_state
+    from jax._src.interpreters.pxla import batched_device_put
+
+    AVAILABLE = True
+except ImportError:
+    AVAILABLE = False
+
+
+def local_shards(array: jax.Array) -> dict[jax.Device, jax.Array]:
+    """This process's single-device shards, without the cost of `Shard` objects."""
+    shards = getattr(array, "_arrays", None) if AVAILABLE else None
+    if shards is None:
+        return {shard.device: shard.data for shard in array.addressable_shards}
+    return {next(iter(shard.sharding.device_set)): shard for shard in shards}
+
+
+def adopt(
+    shape: tuple[int, ...],
+    dtype: Any,
+    sharding: Sharding,
+    buffers: Sequence[Any],
+    weak_type: bool = False,
+) -> jax.Array:
+    """A global array from one buffer for each local device, in the sharding's order.
+
+    The buffers are NumPy arrays, which a CPU takes over without a copy if they are aligned, or
+    arrays already on those devices. Nothing is checked. The public way takes twice as long for
+    a small leaf, and loses a weak type.
+    """
+    devices = list(sharding.addressable_devices_indices_map(shape))
+    if AVAILABLE:
+        aval = _aval(shape, dtype, sharding, weak_type)
+        return batched_device_put(aval, sharding, buffers, devices)  # type: ignore[arg-type]
+    homes = [
+        jax.sharding.make_single_device_sharding(d, memory_kind=sharding.memory_kind)
+        for d in devices
+    ]
+    shards = jax.device_put(list(buffers), homes)
+    return jax.make_array_from_single_device_arrays(shape, sharding, shards, dtype=dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def _aval(shape: tuple[int, ...], dtype: Any, sharding: Sharding, weak_type: bool) -> Any:
+    return update_aval_with_sharding(jax.core.ShapedArray(shape, dtype, weak_type), sharding)
+
+
+def coordinator_address() -> str | None:
+    """The `host:port` given to `jax.distributed.initialize`, if JAX tells."""
+    return getattr(global_state, "coordinator_address", None) if AVAILABLE else None
+
+
+def exchange(name: str, value: Any, timeout: float) -> list[Any]:
+    """Every process's small JSON value, by rank. Each name serves once.
+
+    The public way compiles and connects a collective, about a second on CPU, and cannot say
+    which process is missing.
+    """
+    client = getattr(global_state, "client", None) if AVAILABLE else None
+    if client is None:
+        from jax.experimental import multihost_utils
+
+        row = np.frombuffer(json.dumps(value).encode().ljust(1024), np.uint8)
+        return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(row)]
+    folder, count = f"meshift/{name}", jax.process_count()
+    client.key_value_set(f"{folder}/{jax.process_index()}", json.dumps(value), allow_overwrite=True)
+    start = time.monotonic()
+    while True:
+        entries = client.key_value_dir_get(folder)
+        values = {int(key.rpartition("/")[2]): json.loads(text) for key, text in entries}
+        if len(values) == count:
+            return [values[rank] for rank in range(count)]
+        waited = time.monotonic() - start
+        if waited > timeout:
+            raise PeerError(absence(set(range(count)) - set(values), timeout))
+        time.sleep(min(0.1, max(0.001, waited / 20)))
+
+
+def bind_cpu_collectives(address: str) -> None:
+    """Has CPU collectives listen on `address`. Call it before JAX makes its backend.
+
+    Without it they take whatever the machine's name resolves to: an outside address for a job
+    on loopback, or loopback for a job on many machines.
+    """
+    try:
+        from jax._src.lib import _jax
+
+        _jax.make_gloo_tcp_collectives = functools.partial(
+            _jax.make_gloo_tcp_collectives, hostname=address
+        )
+    except (ImportError, AttributeError):
+        pass

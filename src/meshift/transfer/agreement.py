@@ -1,0 +1,135 @@
+"""Checks that all processes ask for the same move, before any of them starts it."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from meshift.errors import LayoutError, listing
+from meshift.jax_private import local_shards
+from meshift.notation import leaf_text, mesh_text
+from meshift.transfer import links, wire
+from meshift.transfer.leaves import Leaf
+from meshift.transfer.route import route
+
+_MEND = "Every process must pass the same tree, shardings and options."
+
+
+def refuse(error: Exception, timeout: float) -> None:
+    """Takes this process's place in `agree`, so that all raise the error that it found."""
+    _raise_any(links.world(_judge).agree({"error": str(error)}, timeout))
+
+
+def agree(leaves: Sequence[Leaf], options: str, timeout: float) -> links.Links:
+    """Returns once all processes are known to agree, and marks leaves that each has for itself."""
+    lines = links.world(_judge)
+    rows = [_row(leaf, leaf.route.own) for leaf in leaves]
+    digest = hashlib.sha256(json.dumps([options, rows]).encode()).hexdigest()
+    verdict = _raise_any(lines.agree({"digest": digest}, timeout))
+    if verdict.get("differ"):
+        # A committed array on this process's devices alone is either one that the others hold no
+        # shard of, or one of which each has its own. Only a comparison can tell.
+        details = [_details(leaf) for leaf in leaves]
+        verdict = _raise_any(lines.agree({"options": options, "leaves": details}, timeout))
+        for at in verdict["own"]:
+            way = leaves[at].route
+            leaves[at].route = route(way.shape, way.dtype, way.source, way.target, True, None)
+    return lines
+
+
+def _raise_any(verdict: dict[str, Any]) -> dict[str, Any]:
+    if "error" in verdict:
+        raise LayoutError(verdict["error"])
+    return verdict
+
+
+def _row(leaf: Leaf, own: bool) -> list[Any]:
+    """What must be equal in all processes: path, type, source and target."""
+    way = leaf.route
+    kind = f"{leaf_text(way.shape, way.dtype)}{' of keys' if leaf.key_impl else ''}"
+    if own:
+        source = f"checksum {_checksum(leaf):08x}"
+    else:
+        tie = f", tied to {leaf.twin.path}" if leaf.twin else ""
+        source = _sharding_text(way.source, way.held.signature) + tie
+    return [leaf.path, kind, source, _sharding_text(way.target, way.wanted.signature)]
+
+
+def _details(leaf: Leaf) -> dict[str, Any]:
+    way = leaf.route
+    whole_here = way.own or len(way.held.local) == len(way.held.devices)
+    return {
+        "row": _row(leaf, way.own),
+        "own": _row(leaf, True) if whole_here else None,
+        "stays_here": whole_here and len(way.wanted.local) == len(way.wanted.devices),
+    }
+
+
+def _sharding_text(sharding: Any, signature: str) -> str:
+    mesh = f"mesh {mesh_text(sharding.mesh.shape)} " if hasattr(sharding, "mesh") else ""
+    return f"{mesh}{sharding.memory_kind} layout {signature}"
+
+
+def _checksum(leaf: Leaf) -> int:
+    if isinstance(leaf.value, jax.Array):
+        held = leaf.route.held.local
+        parts = {held[device]: shard for device, shard in local_shards(leaf.value).items()}
+    else:
+        parts = {0: leaf.value}
+    checksum = 0
+    for _, part in sorted(parts.items()):
+        checksum = zlib.crc32(wire.bits(np.ascontiguousarray(part)).data, checksum)
+    return checksum
+
+
+def _judge(messages: list[dict[str, Any]]) -> dict[str, Any]:
+    errors = {rank: message["error"] for rank, message in enumerate(messages) if "error" in message}
+    if errors:
+        rank, error = next(iter(errors.items()))
+        everywhere = len(errors) == len(messages) and len(set(errors.values())) == 1
+        return {"error": error if everywhere else f"In process {rank}: {error}"}
+    if any("digest" in message for message in messages):
+        return {"differ": any(message != messages[0] for message in messages)}
+    rows = _odd("(options)", [message["options"] for message in messages]) or _odd_paths(messages)
+    own = []
+    if not rows:
+        for at, copies in enumerate(zip(*(m["leaves"] for m in messages), strict=True)):
+            everyone_has_it = all(copy["own"] for copy in copies)
+            if everyone_has_it:
+                own.append(at)
+            if all(copy["stays_here"] for copy in copies):
+                continue
+            columns = zip(*(c["own" if everyone_has_it else "row"] for c in copies), strict=True)
+            path = next(columns)[0]
+            for label, column in zip(("is", "has source", "has target"), columns, strict=True):
+                if odd := _odd(path, [f"{label} {cell}" for cell in column]):
+                    rows += odd
+                    break
+    if rows:
+        return {"error": listing("The processes ask for different moves", rows, _MEND)}
+    return {"own": own}
+
+
+def _odd_paths(messages: list[dict[str, Any]]) -> list[tuple[str, str, str]]:
+    paths = [[leaf["row"][0] for leaf in message["leaves"]] for message in messages]
+    sets = [set(some) for some in paths]
+    rows = [
+        row
+        for path in sorted(set.union(*sets) - set.intersection(*sets))
+        for row in _odd(path, ["is there" if path in some else "is missing" for some in sets])
+    ]
+    for column in zip(*paths, strict=False):
+        rows = rows or _odd("(order)", [f"has {path} next" for path in column])
+    return rows
+
+
+def _odd(subject: str, claims: list[str]) -> list[tuple[str, str, str]]:
+    """A row that sets process 0 beside the first one that differs from it, if one does."""
+    for rank, claim in enumerate(claims):
+        if claim != claims[0]:
+            return [(subject, f"{claims[0]} in process 0,", f"{claim} in process {rank}")]
+    return []

@@ -1,0 +1,75 @@
+"""Turns a host's moves into as few strided copies as will do. Imports no JAX."""
+
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from meshift import boxes
+from meshift.boxes import Box
+
+# Large copies are cut up so that threads can share them.
+_PART_BYTES = 4 << 20
+
+
+class Window(NamedTuple):
+    """A box of a row-major buffer, as the arguments of `np.ndarray`."""
+
+    shape: tuple[int, ...]
+    offset: int
+    strides: tuple[int, ...]
+
+    def of(self, buffer: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        return np.ndarray(self.shape, dtype, buffer, self.offset, self.strides)
+
+
+class Copy(NamedTuple):
+    """From a source shard into the block that holds all of a host's target shards."""
+
+    source: int
+    read: Window
+    write: Window
+
+
+def window(box: Box, shard: Box, itemsize: int, offset: int = 0) -> Window:
+    """Where `box` lies in a buffer that holds `shard` from `offset` on."""
+    sizes = boxes.extents(shard)
+    strides = tuple([itemsize * math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))])
+    corner = [start - origin for (start, _), (origin, _) in zip(box, shard, strict=True)]
+    return Window(boxes.extents(box), offset + sum(map(operator.mul, corner, strides)), strides)
+
+
+def streamlined(copies: Iterable[Copy], itemsize: int) -> list[Copy]:
+    """The same bytes, with evenly spaced copies made one and long ones cut in parts."""
+    ordered = sorted(copies, key=lambda copy: (copy.source, copy.read.shape, copy.write.offset))
+    runs = itertools.groupby(ordered, key=lambda copy: (copy.source, copy.read.shape))
+    return [part for _, run in runs for c in _fused(list(run)) for part in _parts(c, itemsize)]
+
+
+def _fused(run: list[Copy]) -> list[Copy]:
+    steps = {
+        (b.read.offset - a.read.offset, b.write.offset - a.write.offset)
+        for a, b in itertools.pairwise(run)
+    }
+    if len(steps) != 1:
+        return run
+    windows = [
+        Window((len(run), *first.shape), first.offset, (step, *first.strides))
+        for first, step in zip(run[0][1:], steps.pop(), strict=True)
+    ]
+    return [Copy(run[0].source, *windows)]
+
+
+def _parts(copy: Copy, itemsize: int) -> Iterator[Copy]:
+    shape = copy.read.shape
+    count = -(-math.prod(shape) * itemsize // _PART_BYTES)
+    for box in boxes.cut(boxes.whole(shape), count):
+        corner = [start for start, _ in box]
+        windows = [
+            Window(boxes.extents(box), offset + sum(map(operator.mul, corner, strides)), strides)
+            for _, offset, strides in copy[1:]
+        ]
+        yield Copy(copy.source, *windows)

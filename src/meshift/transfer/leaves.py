@@ -1,0 +1,249 @@
+"""Pairs the leaves of a tree with their targets, and finds every misfit before anything moves."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental.layout import Format
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
+
+from meshift.errors import LayoutError, listing, suggestion
+from meshift.notation import counted, leaf_path, leaf_text, mesh_text, spec_axes
+from meshift.transfer.route import Route, route
+
+_NUMBERS = (bool, int, float, complex)
+_TARGETS = (Sharding, Mesh, AbstractMesh, PartitionSpec, Format)
+_MEND_SHAPE = "Shard another dimension, or choose a mesh whose axes divide it."
+
+
+@dataclass(eq=False)
+class Leaf:
+    """An array of the tree, at `position` among its flattened leaves.
+
+    Attributes:
+        value: The data to move: a JAX array, a NumPy array or, in a dry run, a ShapeDtypeStruct.
+        key_impl: For typed keys, what makes keys of `value` again.
+        twin: The earlier leaf that is the same array with the same target.
+    """
+
+    position: int
+    keys: tuple[Any, ...]
+    value: Any
+    route: Route
+    weak_type: bool
+    key_impl: Any
+    twin: "Leaf | None" = None
+
+    @property
+    def path(self) -> str:
+        return leaf_path(self.keys)
+
+
+class Paired(NamedTuple):
+    """A flattened tree: all its values, and those among them that have a target."""
+
+    values: list[Any]
+    treedef: Any
+    leaves: list[Leaf]
+
+
+class _Misfit(Exception):
+    """Holds the leaf's notation, what is wrong with it, and the mend."""
+
+
+def pair(
+    tree: Any,
+    shardings: Any,
+    *,
+    cast: np.dtype | None = None,
+    dry: bool = False,
+    devices_per_host: int | None = None,
+) -> Paired:
+    """Flattens the tree and routes its arrays. Other leaves, and those with no target, stay out."""
+    flat, treedef = jax.tree_util.tree_flatten_with_path(tree)
+    targets = _targets([keys for keys, _ in flat], tree, shardings)
+    leaves, rows, mends = [], [], {}
+    firsts: dict[tuple[int, Route], Leaf] = {}
+    for position, ((keys, value), target) in enumerate(zip(flat, targets, strict=True)):
+        if target is None or not _is_array(value):
+            continue
+        try:
+            leaf = _leaf(position, keys, value, target, cast, dry, devices_per_host)
+        except _Misfit as misfit:
+            rows.append((leaf_path(keys), *misfit.args[:2]))
+            mends[misfit.args[2]] = None
+            continue
+        # One ShapeDtypeStruct or number often stands for many arrays; one array is a tied weight.
+        if isinstance(value, jax.Array):
+            first = firsts.setdefault((id(value), leaf.route), leaf)
+            leaf.twin = None if first is leaf else first
+        leaves.append(leaf)
+    if rows:
+        headline = f"{counted(len(rows), 'leaf', 'leaves')} cannot be moved"
+        raise LayoutError(listing(headline, rows, "\n".join(mends)))
+    return Paired([value for _, value in flat], treedef, leaves)
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind not in "OSUT"
+    return isinstance(value, (jax.Array, jax.ShapeDtypeStruct, *_NUMBERS))
+
+
+def _words(keys: Sequence[Any]) -> tuple[str, ...]:
+    return tuple([leaf_path([key]) for key in keys])
+
+
+def _targets(paths: list[Any], tree: Any, shardings: Any) -> list[Any]:
+    """The target of each leaf.
+
+    Matched by path, since two trees of one model differ in their nodes' static data once that
+    records a sharding.
+    """
+
+    def is_target(node: Any) -> bool:
+        return node is None or isinstance(node, _TARGETS)
+
+    if isinstance(shardings, _TARGETS):
+        return [shardings] * len(paths)
+    flat = jax.tree_util.tree_leaves_with_path(shardings, is_target)
+    by_keys = dict(flat)
+    if shardings is not None and len(flat) == len(paths) and all(p in by_keys for p in paths):
+        return [by_keys[keys] for keys in paths]
+    given = {_words(keys): target for keys, target in flat}
+    unused = {words for words, target in given.items() if target is not None}
+    targets, rows = [], []
+    for keys, value in jax.tree_util.tree_leaves_with_path(tree):
+        words = _words(keys)
+        prefix = next((words[:n] for n in range(len(words) + 1) if words[:n] in given), None)
+        if prefix is None and _is_array(value):
+            rows.append((leaf_path(keys), "has no sharding"))
+        unused.discard(prefix)
+        targets.append(given.get(prefix))  # type: ignore[arg-type]
+    if unused:
+        # A sharding may stand over a branch without leaves, such as None or an empty state.
+        branches = jax.tree_util.tree_leaves_with_path(tree, lambda n: not jax.tree.leaves(n))
+        for words in (_words(keys) for keys, _ in branches):
+            unused.difference_update(words[:n] for n in range(len(words) + 1))
+        rows += [("/".join(words), "is not in the tree") for words in sorted(unused)]
+    if rows or shardings is None:
+        raise LayoutError(
+            listing(
+                "The shardings are no prefix of the tree",
+                rows,
+                "Give a Mesh, one sharding, or a sharding or None for each leaf or branch.",
+            )
+        )
+    return targets
+
+
+def _leaf(
+    position: int,
+    keys: tuple[Any, ...],
+    value: Any,
+    target: Any,
+    cast: np.dtype | None,
+    dry: bool,
+    devices_per_host: int | None,
+) -> Leaf:
+    weak_type = type(value) in _NUMBERS[1:] or getattr(value, "weak_type", False)
+    if not isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+        value = _host_value(value)
+    elif flaw := _unreadable(value, dry):
+        raise _Misfit(leaf_text(value.shape, value.dtype), *flaw)
+    source = getattr(value, "sharding", None)
+    if not isinstance(target, _TARGETS) or isinstance(target, PartitionSpec | Format):
+        raise _Misfit(
+            leaf_text(value.shape, value.dtype),
+            f"its target is a {type(target).__name__}",
+            "Give a Mesh or a sharding, such as NamedSharding(mesh, spec).",
+        )
+    target = _fitted(value.shape, value.dtype, source, target, dry)
+    # An uncommitted array, like a host value, is one that every process makes for itself.
+    own = source is None or not getattr(value, "committed", True)
+    key_impl = None
+    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if dry:
+            bare = jax.ShapeDtypeStruct(value.shape, value.dtype)
+            value = jax.eval_shape(jax.random.key_data, bare)
+        else:
+            key_impl, value = jax.random.key_impl(value), jax.random.key_data(value)
+    dtype = np.dtype(value.dtype)
+    if cast is not None and dtype != cast and jax.dtypes.issubdtype(dtype, np.floating):
+        dtype, weak_type = cast, False
+    way = route(value.shape, dtype, source, target, own, devices_per_host)
+    return Leaf(position, keys, value, way, weak_type, key_impl)
+
+
+def _host_value(value: Any) -> np.ndarray:
+    """The value in the dtype that JAX gives it."""
+    array = np.asarray(value)
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    narrowed = np.asarray(array, dtype, order="C")
+    numeric = jax.dtypes.issubdtype(dtype, np.number) or dtype == np.bool_
+    if not numeric or (dtype.kind in "iu" and dtype != array.dtype and (narrowed != array).any()):
+        raise _Misfit(
+            leaf_text(array.shape, array.dtype),
+            f"its values do not fit {dtype}" if numeric else "JAX has no such dtype",
+            "Convert it, turn on jax_enable_x64, or give it None as its sharding.",
+        )
+    return narrowed
+
+
+def _unreadable(value: Any, dry: bool) -> tuple[str, str] | None:
+    if isinstance(value, jax.core.Tracer):
+        return "is a tracer", "Move arrays outside jit, grad and vmap."
+    if dry:
+        return None
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return "has no data", "Only meshift.schedule takes ShapeDtypeStructs."
+    if value.is_deleted():
+        return "was deleted or donated", "Pass the result of the call that took it."
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _fitted(
+    shape: tuple[int, ...], dtype: Any, source: Sharding | None, target: Any, dry: bool
+) -> Sharding:
+    """The sharding that `target` means for this leaf, which is known to fit."""
+    kept = getattr(source, "spec", PartitionSpec())
+    spec = getattr(target, "spec", kept if isinstance(target, Mesh | AbstractMesh) else ())
+    mesh = getattr(target, "mesh", target)
+
+    def misfit(flaw: str, mend: str) -> _Misfit:
+        return _Misfit(leaf_text(shape, dtype, spec), flaw, mend)
+
+    if not isinstance(mesh, Mesh | AbstractMesh):
+        try:
+            target.shard_shape(shape)
+        except (ValueError, IndexError) as error:
+            raise misfit(str(error), _MEND_SHAPE) from None
+        return target
+    if isinstance(mesh, AbstractMesh) and not dry:
+        raise misfit("its target's mesh has no devices", "Give a Mesh, not an AbstractMesh.")
+    if kept.unreduced or spec.unreduced or PartitionSpec.UNCONSTRAINED in tuple(spec):
+        raise misfit("its spec is unreduced or unconstrained", "Give plain specs.")
+    axes, where = spec_axes(spec, len(shape)), f"on mesh {mesh_text(mesh.shape)}"
+    if len(axes) > len(shape) or (target is not mesh and len(spec) > len(shape)):
+        raise misfit(
+            f"{spec} has more entries than it has dimensions",
+            "Give such leaves a sharding of their own, or use a meshift.Plan.",
+        )
+    for size, names in zip(shape, axes, strict=True):
+        for name in names:
+            if name not in mesh.shape:
+                raise misfit(
+                    f"no axis {name!r} {where}.{suggestion(name, map(str, mesh.shape))}",
+                    "To a Mesh, each leaf keeps its spec. Give shardings, such as a Plan's.",
+                )
+        if size % (count := math.prod(mesh.shape[name] for name in names)):
+            raise misfit(f"{size} is not a multiple of {count} {where}", _MEND_SHAPE)
+    if target is not mesh:
+        return target
+    in_host_memory = source is not None and "host" in (source.memory_kind or "")
+    return NamedSharding(mesh, spec, memory_kind=source.memory_kind if in_host_memory else None)  # type: ignore[union-attr]

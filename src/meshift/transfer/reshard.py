@@ -1,0 +1,198 @@
+"""Moves a tree of arrays to other shardings."""
+
+import contextlib
+import itertools
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+
+import jax
+
+from meshift.errors import InputError, LayoutError, listing
+from meshift.jax_private import adopt, local_shards
+from meshift.transfer import agreement, nnx
+from meshift.transfer.device import move_by_device
+from meshift.transfer.donation import Donation
+from meshift.transfer.host import move_by_host
+from meshift.transfer.leaves import Leaf, Paired, pair
+from meshift.transfer.links import Links
+from meshift.transfer.memory import Pool
+from meshift.transfer.route import Route
+
+Via = Literal["auto", "host", "device"]
+
+_MAX_BYTES = 256 << 20
+_TIMEOUT_SECONDS = 300.0
+# Moves between processes share their connections, so they take turns.
+_TURN = threading.Lock()
+
+
+def reshard(
+    tree: Any,
+    shardings: Any,
+    *,
+    donate: bool = False,
+    may_alias: bool | None = None,
+    max_bytes: int | None = None,
+    via: Via = "auto",
+    timeout: float | None = None,
+) -> Any:
+    """Moves a tree of arrays to other shardings, bit for bit, gathering none of them.
+
+    Source and target may differ in devices, processes, order, count, layout, axis types and
+    memory kind. Every process of the JAX world must make the same call, even one that holds no
+    shard of either.
+
+    Args:
+        tree: Any pytree. NumPy arrays and Python numbers are placed like JAX arrays, and must be
+            equal in all processes. Other leaves pass through.
+        shardings: A tree prefix of shardings, or a Mesh, on which each leaf keeps its spec.
+            None in the prefix leaves that branch as it is.
+        donate: Frees the source as the move goes.
+        may_alias: True lets the result share buffers with the source where nothing has to move.
+            By default it shares them only with a donated leaf whose devices and shards stay
+            the same; False always copies.
+        max_bytes: Bounds the working memory of a process; 256 MiB by default.
+        via: "host" copies through host memory and TCP. "device" uses device copies and XLA
+            collectives. "auto" is "device" between accelerators of one kind, else "host".
+        timeout: The seconds that another process may be late or silent; by default
+            `MESHIFT_TIMEOUT`, or 300.
+
+    Returns:
+        The tree with its arrays on the new shardings.
+
+    Raises:
+        LayoutError: A leaf does not fit, or the processes disagree. Nothing was moved or freed.
+        PeerError: Another process died or fell silent.
+    """
+    return carry_out(
+        tree, lambda: pair(tree, shardings), None, donate, may_alias, max_bytes, via, timeout
+    )
+
+
+def carry_out(
+    tree: Any,
+    pairing: Callable[[], Paired],
+    pool: Pool | None,
+    donate: bool,
+    may_alias: bool | None,
+    max_bytes: int | None,
+    via: Via,
+    timeout: float | None,
+) -> Any:
+    """Checks the move that `pairing` describes, in all processes, and then makes it."""
+    timeout = _seconds(timeout)
+    max_bytes = _MAX_BYTES if max_bytes is None else max_bytes
+    alone = jax.process_count() == 1
+    with contextlib.ExitStack() as stack:
+        if not alone:
+            stack.enter_context(_TURN)
+        try:
+            _check_options(max_bytes, via)
+            values, treedef, leaves = pairing()
+            _check_platforms(leaves, via)
+        except (LayoutError, InputError) as error:
+            if not alone:
+                agreement.refuse(error, timeout)
+            raise
+        if not leaves and alone:
+            return treedef.unflatten(values)
+        # The caller's mesh must not reach the programs that run on other devices.
+        stack.enter_context(jax.set_mesh(None))
+        options = f"via={via} max_bytes={max_bytes} donate={bool(donate)} may_alias={may_alias}"
+        links = None if alone else agreement.agree(leaves, options, timeout)
+        distinct = [leaf for leaf in leaves if leaf.twin is None]
+        arrays = {leaf: _alias(leaf) for leaf in distinct if _may_stay(leaf, donate, may_alias)}
+        moving = [leaf for leaf in distinct if leaf not in arrays]
+        donation = Donation(moving, _staying(values, leaves, arrays)) if donate else None
+        for wave in _waves(moving, links, int(max_bytes), via, pool):
+            arrays.update(wave)
+            if donation:
+                donation.release([leaf for leaf, _ in wave])
+        for leaf in leaves:
+            if leaf.twin:
+                values[leaf.position] = values[leaf.twin.position]
+            elif leaf.key_impl:
+                values[leaf.position] = jax.random.wrap_key_data(arrays[leaf], impl=leaf.key_impl)
+            else:
+                values[leaf.position] = arrays[leaf]
+    result = treedef.unflatten(values)
+    nnx.annotate(tree, result)
+    return result
+
+
+def _seconds(timeout: float | None) -> float:
+    given = os.environ.get("MESHIFT_TIMEOUT", _TIMEOUT_SECONDS) if timeout is None else timeout
+    with contextlib.suppress(ValueError, TypeError):
+        if float(given) > 0:
+            return min(float(given), 1e8)
+    name = "MESHIFT_TIMEOUT" if timeout is None else "timeout"
+    raise InputError(f"{name} is {given!r}. Give a positive number of seconds.")
+
+
+def _check_options(max_bytes: Any, via: str) -> None:
+    if via not in ("auto", "host", "device"):
+        raise InputError(f"via is {via!r}. Give 'auto', 'host' or 'device'.")
+    if isinstance(max_bytes, str) or not 1 <= max_bytes < math.inf:
+        raise InputError(f"max_bytes is {max_bytes!r}. Give a positive number of bytes.")
+
+
+def _platforms(route: Route) -> list[str]:
+    return [
+        holders.devices[0].platform for holders in (route.held, route.wanted) if holders.devices
+    ]
+
+
+def _check_platforms(leaves: Sequence[Leaf], via: str) -> None:
+    if via == "device":
+        mixed = [leaf for leaf in leaves if len(set(_platforms(leaf.route))) > 1]
+        if rows := [(leaf.path, " to ".join(_platforms(leaf.route))) for leaf in mixed]:
+            headline = "via='device' cannot move between platforms"
+            raise LayoutError(listing(headline, rows, "Use via='auto' or via='host'."))
+
+
+def _may_stay(leaf: Leaf, donate: bool, may_alias: bool | None) -> bool:
+    route = leaf.route
+    if may_alias is False or not (donate or may_alias) or leaf.value.dtype != route.dtype:
+        return False
+    # Keeping some shards of a donated leaf would keep the others from being freed.
+    return route.stays and not (donate and len(route.held.devices) > len(route.wanted.devices))
+
+
+def _alias(leaf: Leaf) -> jax.Array:
+    route = leaf.route
+    if leaf.value.sharding == route.target and leaf.value.committed:
+        return leaf.value
+    on = local_shards(leaf.value)
+    shards = [on[device] for device in route.wanted.local]
+    return adopt(route.shape, route.dtype, route.target, shards, leaf.weak_type)
+
+
+def _staying(values: list[Any], leaves: Sequence[Leaf], aliased: dict[Leaf, Any]) -> list[Any]:
+    """What a donation must spare: leaves without a target, and those that the result shares."""
+    routed = {leaf.position for leaf in leaves}
+    unrouted = [value for position, value in enumerate(values) if position not in routed]
+    return unrouted + [leaf.value for leaf in aliased]
+
+
+def _waves(
+    leaves: Sequence[Leaf], links: Links | None, max_bytes: int, via: Via, pool: Pool | None
+) -> Iterator[list[tuple[Leaf, jax.Array]]]:
+    def on_device(leaf: Leaf) -> bool:
+        route = leaf.route
+        if via == "host" or route.source is None or (links is not None and route.own):
+            return False
+        source, target = _platforms(route)
+        return via == "device" or source == target != "cpu"
+
+    def phase(leaf: Leaf) -> tuple[bool, bool]:
+        # Leaves that shrink go first, so that a donation makes room for those that grow.
+        return leaf.route.target_shard_bytes > leaf.route.source_shard_bytes, on_device(leaf)
+
+    for (_, by_device), group in itertools.groupby(sorted(leaves, key=phase), key=phase):
+        if by_device:
+            yield from move_by_device(list(group), max_bytes)
+        else:
+            yield from move_by_host(list(group), links, max_bytes, pool)
