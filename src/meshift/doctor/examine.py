@@ -1,0 +1,95 @@
+"""The doctor's examination. Imports no JAX."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from meshift.doctor.machine import Note, extras, resources
+from meshift.doctor.supervise import supervise
+from meshift.elastic.link import free_port
+from meshift.errors import InputError, MeshiftError, listing
+from meshift.notation import counted
+
+
+@dataclass
+class Findings:
+    """What was found. docs/doctor.md describes the fields, which `--json` prints."""
+
+    machine: Note
+    hosts: list[Note] = field(default_factory=list)
+    reshard: Note | None = None
+    problems: list[str] = field(default_factory=list)
+
+
+def examine(
+    *,
+    hosts: int | None = None,
+    devices_per_host: int | None = None,
+    coordinator: str | None = None,
+    process_id: int | None = None,
+    mib: int = 64,
+    timeout: float = 120.0,
+) -> Findings:
+    """Checks local hosts on loopback, or with `coordinator` is one host of the user's world."""
+    limits = [
+        ("--hosts", hosts, 1, 2**16 if coordinator else 64),
+        ("--devices-per-host", devices_per_host, 1, 256),
+        ("--mib", mib, 1, 4096),
+        ("--timeout", timeout, 0.001, 86400),
+    ]
+    wrong = [
+        (f"{flag} {value}", f"must be from {least} to {most}")
+        for flag, value, least, most in limits
+        if value is not None and not least <= value <= most
+    ]
+    if process_id is not None and not coordinator:
+        wrong.append((f"--process-id {process_id}", "needs --coordinator and --hosts"))
+    if wrong:
+        raise InputError(listing(f"{counted(len(wrong), 'option')} cannot be used", wrong))
+    findings = Findings(resources() | {"extras": extras(), "devices": None})
+    world: Note = {"mib": mib, "devices": devices_per_host, "local": not coordinator}
+    if coordinator:
+        world |= {"coordinator": coordinator, "count": hosts}
+        roles = {"This process": world | {"rank": process_id}}
+    else:
+        world |= {"coordinator": f"127.0.0.1:{free_port('127.0.0.1')}", "count": hosts or 2}
+        roles = {f"Host {rank}": world | {"rank": rank} for rank in range(world["count"])}
+        # Local hosts use CPU devices, so a process of its own sees what else the machine has.
+        with _noting(findings.problems):
+            findings.machine["devices"] = supervise({"JAX": {}}, timeout)["devices"]
+    with _noting(findings.problems):
+        result = supervise(roles, timeout)
+        findings.hosts, findings.reshard = result["hosts"], result["reshard"]
+        findings.machine["devices"] = findings.machine["devices"] or result["devices"]
+        findings.problems += problems(findings.hosts)
+    return findings
+
+
+def problems(hosts: list[Note]) -> list[str]:
+    """What the hosts' notes show to be wrong."""
+    found = [
+        f"Host {rank} got {counted(host['wrong'], 'wrong element')} in the reshard."
+        " Suspect its memory or the network, and do not train there."
+        for rank, host in enumerate(hosts)
+        if host["wrong"]
+    ]
+    for name in ("python", "meshift", "jax", "jaxlib"):
+        # Pickled functions need the same minor version of Python, and no more than that.
+        versions = [host["versions"][name] for host in hosts]
+        versions = [v.rsplit(".", 1)[0] if name == "python" else v for v in versions]
+        usual = Counter(versions).most_common(1)[0][0]
+        if odd := [(f"host {rank}", v) for rank, v in enumerate(versions) if v != usual]:
+            headline = f"Hosts differ in {name}: most have {usual}"
+            found.append(listing(headline, odd, "Install the same version on every host."))
+    return found
+
+
+@contextlib.contextmanager
+def _noting(found: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except MeshiftError as error:
+        found.append(str(error))
