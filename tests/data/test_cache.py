@@ -165,6 +165,7 @@ def test_bad_arguments_name_the_mend(corpus, tokenizer, tmp_path):
         (corpus, 3, {}, "as a tokenizer"),
         (corpus, tokenizer, {"cache": corpus}, "Set MESHIFT_CACHE"),
         (tmp_path / "empty.txt", tokenizer, {}, "no text in"),
+        (tmp_path / "empty.txt", tokenizer, {"text_field": "body"}, "read as plain text"),
     ]:
         with pytest.raises(InputError, match=message):
             tokenize(files, source, **options)

@@ -71,8 +71,8 @@ def test_every_bad_record_is_listed_with_its_file_and_line(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", b"a\n" * 40_000 + b"caf\xe9\n", r"a\.txt:40001 +is not UTF-8"),
-        ("a.txt", "abc".encode("utf-16-le"), r"a\.txt:1 +is not UTF-8"),
+        ("a.txt", b"a\n" * 40_000 + b"caf\xe9\n", r"a\.txt:40001 +is not UTF-8 text \(byte 0xe9"),
+        ("a.txt", "abc".encode("utf-16-le"), r"a\.txt:1 +is not UTF-8.*NUL"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}', r"a\.jsonl:2 +is not UTF-8"),
         ("a.json", json.dumps([{"text": "a"}], indent=1), "one object a line"),
         ("a.jsonl", "{}\n" * 1000, "more than 20 bad records"),

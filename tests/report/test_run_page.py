@@ -82,13 +82,18 @@ def test_log_cut_anywhere_gives_a_page(tmp_path):
         log.write_bytes(content[:cut])
         text = page_of(tmp_path).text
         assert f"{tmp_path.name} unfinished" in text
-        assert "unreadable" not in text
+        assert "Left out" not in text
 
 
-def test_line_that_a_kill_cut_short_is_counted_once_the_job_resumes(tmp_path):
+def test_line_that_a_kill_cut_short_does_not_hide_the_resumed_job(tmp_path):
     log = save(tmp_path, calm()) / "events.jsonl"
     log.write_text(log.read_text() + '{"event": "st\n\n' + json.dumps(event("start", 99, step=9)))
-    assert "Left out 1 unreadable line" in page_of(log).text
+    assert "resumed 1 time" in page_of(log).text
+
+
+def test_events_that_make_no_sense_are_counted(tmp_path):
+    events = [*calm(), event("step", 13, step="twelve"), {"event": "end"}]
+    assert "Left out 2 events" in page_of(save(tmp_path, events)).text
 
 
 _ODD = st.none() | st.integers() | st.floats() | st.text(max_size=3) | st.just([]) | st.just({})
@@ -137,7 +142,7 @@ def test_bad_runs_and_outputs_are_refused_before_anything_is_written(tmp_path):
     for runs, out, message in [
         ([tmp_path, run, tmp_path / "typo"], tmp_path, "(?s)2 runs.*events.jsonl.*typo"),
         ([newer], None, "version 2.*Upgrade"),
-        ([tmp_path / "notes.txt"], None, "holds no events"),
+        ([tmp_path / "notes.txt"], None, "has no events.jsonl"),
         ([run], run / "events.jsonl", r"ends in \.html"),
         ([run], run / "events.jsonl" / "a.html", "Cannot write"),
     ]:

@@ -148,18 +148,30 @@ class Batches:
             for leaf in leaves
         ]
 
-    def _load(self, step: int, structs: list[jax.ShapeDtypeStruct]) -> Batch:
+    def _read(
+        self, step: int, start: int, stop: int, structs: list[jax.ShapeDtypeStruct]
+    ) -> list[np.ndarray]:
+        """Rows `start` to `stop` of each padded leaf."""
         first = step * self._batch_size
-        real = min(self._batch_size, self._length - first)
+        real = range(start, min(stop, self._batch_size, self._length - first))
+        block = [np.zeros((stop - start, *one.shape[1:]), one.dtype) for one in structs]
+        block[-1][: len(real)] = 1
+        unpadded = [
+            stack[(slice(None), *map(slice, leaf.shape))]
+            for stack, leaf in zip(block[:-1], self._type.leaves, strict=True)
+        ]
+        for at, row in enumerate(real):
+            arrays = self._type.arrays(self._dataset[first + row], f"Row {row} of step {step}")
+            for stack, array in zip(unpadded, arrays, strict=True):
+                stack[at] = array
+        return block
+
+    def _load(self, step: int, structs: list[jax.ShapeDtypeStruct]) -> Batch:
         boxes = [_local_boxes(struct.shape, struct.sharding) for struct in structs]
-        blocks = {}
-        for start, stop in sorted({box[0] for box in boxes[-1].values()}):
-            block = [np.zeros((stop - start, *one.shape[1:]), one.dtype) for one in structs]
-            for row in range(start, min(stop, real)):
-                arrays = self._type.arrays(self._dataset[first + row], f"Row {row} of step {step}")
-                for stack, array in zip(block, [*arrays, np.ones(())], strict=True):
-                    stack[(row - start, *map(slice, array.shape))] = array
-            blocks[start, stop] = block
+        blocks = {
+            rows: self._read(step, *rows, structs)
+            for rows in sorted({box[0] for box in boxes[-1].values()})
+        }
         pieces = [
             [blocks[box[0]][i][(slice(None), *(slice(*r) for r in box[1:]))] for box in on.values()]
             for i, on in enumerate(boxes)

@@ -120,6 +120,11 @@ def tokenize(
     if not isinstance(end_of_text, str):
         end_of_text = operator.index(end_of_text)
     recipe = _Recipe(find_files(files), tokenizer_json(tokenizer), end_of_text, text_field)
+    if text_field != "text" and all(kind(path) == "text" for path in recipe.paths):
+        raise InputError(
+            f"{recipe.paths[0]} would be read as plain text, which has no field {text_field!r}."
+            " If it is JSON Lines, end its name in .jsonl; otherwise drop --text-field."
+        )
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "meshift")
     root = Path(cache or os.environ.get("MESHIFT_CACHE") or home).expanduser().absolute()
     folder = root / "tokens" / recipe.key()

@@ -22,7 +22,6 @@ _KINDS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "
 _NOT_PROSE = {".csv", ".tsv", ".xlsx", ".arrow", ".pdf", ".zip", ".tar", ".zst", ".bz2", ".xz"}
 # Bytes that are not UTF-8 are read as surrogates; UTF-16 and binary files are full of NULs.
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-_NOT_UTF8 = "is not UTF-8 text; save the file as UTF-8"
 
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -117,7 +116,7 @@ def _read_text(file: TextIO, path: Path) -> Iterator[Text | _Fault]:
     while block:
         if bad := _NOT_TEXT.search(block):
             line += block.count("\n", 0, bad.start())
-            yield _Fault(f":{line}", _NOT_UTF8)
+            yield _Fault(f":{line}", _not_text(bad[0]))
             return
         line += block.count("\n")
         following = file.read(_BLOCK)
@@ -130,8 +129,8 @@ def _read_lines(file: TextIO, path: Path, field: str) -> Iterator[Text | _Fault]
         place = f":{number}"
         if line.isspace():
             continue
-        if _NOT_TEXT.search(line):
-            yield _Fault(place, _NOT_UTF8)
+        if bad := _NOT_TEXT.search(line):
+            yield _Fault(place, _not_text(bad[0]))
             return
         if number == 1 and line.strip() in ("[", "{"):
             yield _Fault(place, "starts one JSON value of many lines; write one object a line")
@@ -185,6 +184,12 @@ def _document(value: object, path: Path, place: str, field: str) -> Iterator[Tex
         return
     for start in range(0, len(value), _BLOCK):
         yield Text(value[start : start + _BLOCK], start + _BLOCK >= len(value), path)
+
+
+def _not_text(character: str) -> str:
+    if character == "\0":
+        return "is not UTF-8 text: it has a NUL, as UTF-16 and binary files do"
+    return f"is not UTF-8 text (byte {ord(character) & 0xFF:#x}); save the file as UTF-8"
 
 
 def _lacks(field: str, names: list[str]) -> str:

@@ -107,7 +107,7 @@ def _summary(run: History) -> list[Element]:
     if len(run.warnings) > _MOST_ROWS:
         notes.append(f"events.jsonl has {counted(len(run.warnings) - _MOST_ROWS, 'more warning')}.")
     if run.skipped:
-        notes.append(f"Left out {counted(run.skipped, 'unreadable line')} of events.jsonl.")
+        notes.append(f"Left out {counted(run.skipped, 'event')} with fields missing or wrong.")
     return [_tiles(tiles), *(tag("p.note", note) for note in notes)]
 
 
