@@ -37,7 +37,7 @@ def index(box: Box, within: Box) -> Index:
 
 
 def cut(box: Box, parts: int) -> Iterator[Box]:
-    """At most `parts` nearly equal boxes, cut across the outermost dimension that is long enough."""
+    """At most `parts` nearly equal boxes, cut across the first dimension that is long enough."""
     sizes = extents(box)
     parts = min(parts, max(sizes, default=1))
     if parts <= 1:

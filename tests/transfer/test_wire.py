@@ -1,0 +1,62 @@
+import contextlib
+import queue
+import socket
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from meshift import PeerError
+from meshift.transfer import wire
+
+
+@pytest.fixture(scope="module")
+def server():
+    admitted = queue.Queue()
+    with contextlib.closing(wire.Server("127.0.0.1", b"secret", admitted.put)) as listening:
+        yield listening.address, admitted
+
+
+@contextlib.contextmanager
+def pair(server, timeout=30):
+    near = wire.connect(server[0], b"secret", "the far end", timeout)
+    with contextlib.closing(near), contextlib.closing(server[1].get(timeout=30)) as far:
+        yield near, far
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 1, 5, 400]), st.booleans(), st.booleans())))
+def test_arrays_arrive_whatever_the_strides_at_either_end(server, kinds):
+    rng = np.random.default_rng(0)
+    sent = [rng.integers(9, size=(2, n, 2 * n))[..., :: 1 + gaps][..., :n] for n, gaps, _ in kinds]
+    got = [np.zeros((2, n, n), int, "F" if strided else "C") for n, _, strided in kinds]
+    with pair(server) as (near, far):
+        sender = threading.Thread(target=near.send_arrays, args=[sent])
+        sender.start()
+        far.receive_arrays(got)
+        sender.join()
+    assert all(map(np.array_equal, sent, got))
+
+
+def test_silent_and_closed_peers_are_named(server):
+    with pair(server) as (near, far):
+        near.set_timeout(0.05)
+        with pytest.raises(PeerError, match=r"the far end was silent for 0\.05 s"):
+            near.receive()
+        far.close()
+        with pytest.raises(PeerError, match="the far end closed"):
+            near.receive()
+
+
+def test_client_refuses_a_server_with_another_secret(server):
+    with pytest.raises(PeerError, match="another job's secret"):
+        wire.connect(server[0], b"other", "the far end", 30)
+
+
+def test_server_drops_a_client_that_cannot_prove_the_secret(server):
+    with socket.create_connection(server[0], 30) as client, client.makefile("rb") as replies:
+        client.sendall(b"meshift1" + bytes(32))
+        client.sendall(replies.read(64)[32:])
+        assert replies.read() == b""
+    assert server[1].empty()
