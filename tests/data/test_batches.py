@@ -1,4 +1,5 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
 import grain
@@ -119,6 +120,14 @@ def test_next_steps_are_read_ahead_and_once():
         with data.changed:
             assert data.changed.wait_for(lambda last=2 * step + 7: last in data.reads, 60)
     assert data.reads == [0, *range(10)]
+
+
+def test_threads_may_ask_for_different_steps_and_meshes_at_once():
+    batches = Batches(range(1000), 4, shuffle=False)
+    meshes = [make_mesh("data=2"), make_mesh("data=4")]
+    with ThreadPoolExecutor(4) as pool:
+        rows = pool.map(lambda k: values(batches.at(k, meshes[k % 2]).rows), range(60))
+    assert [n for row in rows for n in row] == list(range(240))
 
 
 def test_donated_batch_can_be_asked_for_again():

@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 import sys
+import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -31,7 +32,7 @@ class Batches:
     """Row `r` of step `k` is record `k * batch_size + r` of the shuffled, repeated dataset.
 
     That depends on no mesh, host or earlier call, so steps can be asked for in any order, each in
-    constant time. A `Batches` pickles if its dataset does. Use it from one thread.
+    constant time. A `Batches` pickles if its dataset does. Threads may share it.
 
     Args:
         dataset: A Grain `MapDataset` or a sequence. A record is a pytree of arrays, numbers and
@@ -85,11 +86,15 @@ class Batches:
             )
         self._dataset, self._length = dataset, len(dataset)
         self._ahead: dict[tuple[int, NamedSharding], Future[Batch]] = {}
+        self._lock = threading.Lock()
 
     def __getstate__(self) -> dict[str, Any]:
         # The type is found anew, since the other process may differ in jax_enable_x64.
-        kept = {name: value for name, value in vars(self).items() if name not in ("_pool", "_type")}
-        return kept | {"_ahead": {}}
+        local = ("_ahead", "_lock", "_pool", "_type")
+        return {name: value for name, value in vars(self).items() if name not in local}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _ahead={}, _lock=threading.Lock())
 
     @property
     def steps(self) -> int | None:
@@ -121,13 +126,15 @@ class Batches:
         if not self._prefetch:
             return self._load(step, structs)
         wanted = [(k, sharding) for k in range(step, min(step + self._prefetch + 1, end))]
-        for key in self._ahead.keys() - wanted:
-            self._ahead.pop(key).cancel()
-        for key in wanted:
-            if key not in self._ahead:
-                self._ahead[key] = self._pool.submit(self._load, key[0], structs)
-        # Handed over for good, so that the caller may donate it.
-        return self._ahead.pop(wanted[0]).result()
+        with self._lock:
+            for key in self._ahead.keys() - wanted:
+                self._ahead.pop(key).cancel()
+            for key in wanted:
+                if key not in self._ahead:
+                    self._ahead[key] = self._pool.submit(self._load, key[0], structs)
+            # Handed over for good, so that the caller may donate it.
+            batch = self._ahead.pop(wanted[0])
+        return batch.result()
 
     @functools.cached_property
     def _pool(self) -> ThreadPoolExecutor:

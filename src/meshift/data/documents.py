@@ -1,5 +1,6 @@
 """Reads documents from text, JSON Lines and Parquet files, a bounded amount at a time."""
 
+import contextlib
 import glob
 import gzip
 import itertools
@@ -114,7 +115,7 @@ def _read(path: Path, field: str) -> Iterator[Text | _Fault]:
 def _read_text(file: TextIO, path: Path) -> Iterator[Text | _Fault]:
     line, block = 1, file.read(_BLOCK)
     while block:
-        if bad := _NOT_TEXT.search(block):
+        if bad := _first_not_text(block):
             line += block.count("\n", 0, bad.start())
             yield _Fault(f":{line}", _not_text(bad[0]))
             return
@@ -129,7 +130,7 @@ def _read_lines(file: TextIO, path: Path, field: str) -> Iterator[Text | _Fault]
         place = f":{number}"
         if line.isspace():
             continue
-        if bad := _NOT_TEXT.search(line):
+        if bad := _first_not_text(line):
             yield _Fault(place, _not_text(bad[0]))
             return
         if number == 1 and line.strip() in ("[", "{"):
@@ -184,6 +185,14 @@ def _document(value: object, path: Path, place: str, field: str) -> Iterator[Tex
         return
     for start in range(0, len(value), _BLOCK):
         yield Text(value[start : start + _BLOCK], start + _BLOCK >= len(value), path)
+
+
+def _first_not_text(text: str) -> re.Match[str] | None:
+    # Encoding finds surrogates many times faster than the pattern does.
+    with contextlib.suppress(UnicodeEncodeError):
+        if b"\0" not in text.encode():
+            return None
+    return _NOT_TEXT.search(text)
 
 
 def _not_text(character: str) -> str:

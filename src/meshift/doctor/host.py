@@ -62,7 +62,8 @@ def _join(settings: Note) -> None:
 
     coordinator, count, rank = (settings[name] for name in ("coordinator", "count", "rank"))
     if settings["local"]:
-        share = settings["devices"] or (2 if (jax.config.jax_platforms or "cpu") == "cpu" else 1)
+        on_cpu = (os.environ.get("JAX_PLATFORMS") or "cpu") == "cpu"
+        share = settings["devices"] or (2 if on_cpu else 1)
         joining.use_cpu_devices(share, shares_machine=True)
         ids = range(rank * share, (rank + 1) * share)
         joining.join_world(coordinator, count, rank, local_device_ids=list(ids))
