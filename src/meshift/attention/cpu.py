@@ -25,6 +25,7 @@ from meshift.attention.masks import Band, Index
 class Blockwise:
     scoring: tiles.Scoring
     tile: int = 256
+    partitioned: bool = False
 
     def tiles(self, lengths: tuple[int, int]) -> tuple[int, int]:
         q, k = (-(-n // -(-n // self.tile)) for n in lengths)

@@ -76,7 +76,7 @@ def find_split(x: Operands, mesh: Mesh | AbstractMesh | None, spec: P | None) ->
     others = [a for a in hidden if a not in _TOKEN_AXES]
     batch = _dividing(x.q.shape[0], [*wanted[0], *(a for a in others if a not in _HEAD_AXES)], mesh)
     heads = _dividing(x.q.shape[2], [*wanted[2], *(a for a in others if a not in batch)], mesh)
-    return Split(mesh, batch, tokens, heads, guessed=bool(hidden))
+    return Split(mesh, batch, tokens, heads, guessed=bool(hidden) and not mesh.explicit_axes)
 
 
 def run(split: Split, body: Callable[[Operands], Array], x: Operands, check_vma: bool) -> Array:
