@@ -11,11 +11,14 @@ _SHORT = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
 def leaf_path(keys: Iterable[Any]) -> str:
     """A JAX key path as `params/blocks/0/w`."""
-    words = (
-        next((getattr(key, at) for at in ("key", "name", "idx") if hasattr(key, at)), key)
-        for key in keys
-    )
-    return "/".join(map(str, words)) or "(root)"
+    return "/".join([str(_word(key)) for key in keys]) or "(root)"
+
+
+def _word(key: Any) -> Any:
+    for attribute in ("key", "name", "idx"):
+        if hasattr(key, attribute):
+            return getattr(key, attribute)
+    return key
 
 
 def spec_axes(spec: Iterable[Any], ndim: int) -> tuple[tuple[str, ...], ...]:

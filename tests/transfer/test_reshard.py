@@ -68,8 +68,9 @@ def test_size_zero_moves(reshard, shape):
     check(reshard(put(value, ROWS8), ROWS6, donate=True), value, ROWS6)
 
 
-def test_leaf_larger_than_a_bucket_goes_in_pieces(reshard):
-    value, target = noise((24 * 43, 2052)), on("x=6", None, "x")
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
+def test_leaf_larger_than_a_bucket_goes_in_pieces(reshard, dtype):
+    value, target = noise((24 * 43, 2052), dtype), on("x=3", None, "x")
     check(reshard(put(value, on("x=2", "x")), target, max_bytes=1 << 20), value, target)
 
 

@@ -1,5 +1,6 @@
 """Checks that all processes ask for the same move, before any of them starts it."""
 
+import functools
 import hashlib
 import json
 import zlib
@@ -14,7 +15,7 @@ from meshift.jax_private import local_shards
 from meshift.notation import leaf_text, mesh_text
 from meshift.transfer import links, wire
 from meshift.transfer.leaves import Leaf
-from meshift.transfer.route import route
+from meshift.transfer.route import Route, route
 
 _MEND = "Every process must pass the same tree, shardings and options."
 
@@ -49,14 +50,21 @@ def _raise_any(verdict: dict[str, Any]) -> dict[str, Any]:
 
 def _row(leaf: Leaf, own: bool) -> list[Any]:
     """What must be equal in all processes: path, type, source and target."""
-    way = leaf.route
-    kind = f"{leaf_text(way.shape, way.dtype)}{' of keys' if leaf.key_impl else ''}"
+    kind, source, target = _texts(leaf.route)
     if own:
         source = f"checksum {_checksum(leaf):08x}"
-    else:
-        tie = f", tied to {leaf.twin.path}" if leaf.twin else ""
-        source = _sharding_text(way.source, way.held.signature) + tie
-    return [leaf.path, kind, source, _sharding_text(way.target, way.wanted.signature)]
+    elif leaf.twin:
+        source += f", tied to {leaf.twin.path}"
+    return [leaf.path, f"{kind} of keys" if leaf.key_impl else kind, source, target]
+
+
+@functools.lru_cache(maxsize=4096)
+def _texts(way: Route) -> tuple[str, str, str]:
+    return (
+        leaf_text(way.shape, way.dtype),
+        _sharding_text(way.source, way.held.signature) if way.source else "",
+        _sharding_text(way.target, way.wanted.signature),
+    )
 
 
 def _details(leaf: Leaf) -> dict[str, Any]:

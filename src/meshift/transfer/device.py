@@ -17,6 +17,9 @@ from meshift.transfer.leaves import Leaf
 from meshift.transfer.rounds import Side, rounds
 from meshift.transfer.route import Route
 
+# Above this, a CPU spends more on fresh pages for a bucket's buffers than it saves in calls.
+_CPU_BUDGET = 16 << 20
+
 _Shards = dict[jax.Device, jax.Array]
 
 
@@ -32,6 +35,8 @@ def move_by_device(leaves: Sequence[Leaf], max_bytes: int) -> Iterator[list[tupl
         route = group[0].route
         # A device holds the packed sources, the packed targets and two boxes in flight.
         budget = max_bytes // _most_on_a_host(route)
+        if route.wanted.devices[0].platform == "cpu":
+            budget = min(budget, _CPU_BUDGET)
         size = max(1, budget // max(1, 2 * (route.source_shard_bytes + route.target_shard_bytes)))
         for start in range(0, len(group), size):
             bucket = group[start : start + size]

@@ -166,7 +166,7 @@ def _leaf(
     # An uncommitted array, like a host value, is one that every process makes for itself.
     own = source is None or not getattr(value, "committed", True)
     key_impl = None
-    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if not isinstance(value.dtype, np.dtype):
         if dry:
             bare = jax.ShapeDtypeStruct(value.shape, value.dtype)
             value = jax.eval_shape(jax.random.key_data, bare)

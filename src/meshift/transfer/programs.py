@@ -27,14 +27,20 @@ def by_rounds(union: Mesh, rounds: Sequence[Round], shard: Shape, window_bytes: 
     """
 
     def move(*shards: jax.Array) -> list[jax.Array]:
-        source = _pack(shards)
-        target = jnp.zeros((len(shards), *shard), source.dtype)
+        dtype, alone = shards[0].dtype, len(shards) == 1
+        # A lone leaf may be large, so its boxes become integers one at a time and not in a copy.
+        source = shards[0][None] if alone else _pack(shards)
+        # XLA may widen narrow floats even to put a slice in place.
+        bare = alone and dtype.itemsize >= 4
+        target = lax.empty(
+            (len(shards), *shard), dtype if bare else jax.eval_shape(_bits, source).dtype
+        )
         for one in rounds:
             most = max(1, window_bytes // (len(shards) * source.dtype.itemsize))
             target = _round(one, union.size, _window(one.extents, most), source, target)
             # Without this, XLA may cut every round's box out before it sends the first.
             source, target = lax.optimization_barrier((source, target))
-        return _unpack(target, shards[0].dtype)
+        return [target[0]] if bare else _unpack(target, dtype)
 
     everywhere = PartitionSpec()
     mapped = jax.shard_map(
@@ -67,21 +73,25 @@ def filler(shape: Shape, dtype: np.dtype, devices: tuple[jax.Device, ...]) -> Ca
 
 
 def _pack(arrays: Sequence[jax.Array]) -> jax.Array:
-    """One array of unsigned integers: collectives rewrite bfloat16 NaNs, and refuse some types."""
-    dtype = arrays[0].dtype
-    if dtype.kind == "c":
-        return jnp.stack(arrays)
-    if dtype.kind != "b":
-        arrays = [lax.bitcast_convert_type(array, _unsigned(dtype)) for array in arrays]
-    return jnp.stack([array.astype(f"u{dtype.itemsize}") for array in arrays])
+    return jnp.stack([_bits(array) for array in arrays])
 
 
 def _unpack(packed: jax.Array, dtype: np.dtype) -> list[jax.Array]:
-    if dtype.kind in "cb":
-        return [array.astype(dtype) for array in jnp.unstack(packed)]
-    return [
-        lax.bitcast_convert_type(a.astype(_unsigned(dtype)), dtype) for a in jnp.unstack(packed)
-    ]
+    return [_typed(array, dtype) for array in jnp.unstack(packed)]
+
+
+def _bits(array: jax.Array) -> jax.Array:
+    """As unsigned integers: collectives rewrite bfloat16 NaNs, and refuse some types."""
+    dtype = array.dtype
+    if dtype.kind not in "bc":
+        array = lax.bitcast_convert_type(array, _unsigned(dtype))
+    return array if dtype.kind == "c" else array.astype(f"u{dtype.itemsize}")
+
+
+def _typed(bits: jax.Array, dtype: np.dtype) -> jax.Array:
+    if dtype.kind in "bc":
+        return bits.astype(dtype)
+    return lax.bitcast_convert_type(bits.astype(_unsigned(dtype)), dtype)
 
 
 def _unsigned(dtype: np.dtype) -> np.dtype:
@@ -112,12 +122,14 @@ def _round(one: Round, count: int, window: Shape, source: jax.Array, target: jax
             for start in (0, rank)
         )
         origin = target if one.passes_on else source
-        box = lax.dynamic_slice(origin, read, sizes, allow_negative_indices=False)
+        origin = origin if origin.dtype == target.dtype else _bits(origin)
+        box = _bits(lax.dynamic_slice(origin, read, sizes, allow_negative_indices=False))
         if not one.stays:
             box = lax.ppermute(box, AXIS, pairs)
         if len(pairs) < count:
             before = lax.dynamic_slice(target, write, sizes, allow_negative_indices=False)
-            box = lax.select(mine[-1] == 1, box, before)
+            box = lax.select(mine[-1] == 1, box, _bits(before))
+        box = _typed(box, target.dtype)
         return lax.dynamic_update_slice(target, box, write, allow_negative_indices=False), None
 
     starts = (

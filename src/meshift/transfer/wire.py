@@ -25,6 +25,8 @@ _HANDSHAKE_SECONDS = 30.0
 _LONGEST_MESSAGE = 1 << 30
 # Strided boxes pass through a buffer that stays in the processor's cache.
 STAGE_BYTES = 1 << 19
+# The kernel gathers rows this long faster than they could be staged.
+_LONG_ROW_BYTES = 1 << 14
 _MOST_VECTORS = 512
 
 
@@ -143,6 +145,9 @@ def _batches(
     for array in arrays:
         if array.flags.c_contiguous:
             buffers.append(array)
+            continue
+        if array.ndim > 1 and array[0].flags.c_contiguous and array[0].nbytes >= _LONG_ROW_BYTES:
+            buffers.extend(array)
             continue
         for slab in slabs(array, STAGE_BYTES):
             if used + slab.nbytes > STAGE_BYTES:
