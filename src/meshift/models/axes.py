@@ -1,0 +1,42 @@
+"""Where activations live on the mesh of the context. The plan decides that for parameters."""
+
+import math
+
+import jax
+from jax.sharding import PartitionSpec
+
+Axes = tuple[str, ...]
+
+ROWS: Axes = ("data", "fsdp")
+COLUMNS: Axes = ("seq",)
+FEATURES: Axes = ("tensor",)
+MESH_AXES: Axes = (*ROWS, *FEATURES, *COLUMNS)
+
+
+def devices_along(axes: Axes) -> int:
+    sizes = jax.sharding.get_abstract_mesh().shape
+    return math.prod(sizes.get(axis, 1) for axis in axes)
+
+
+def present(axes: Axes) -> Axes:
+    return tuple(axis for axis in axes if devices_along((axis,)) > 1)
+
+
+def dividing(size: int, axes: Axes) -> Axes:
+    """As many of the mesh's `axes` as can split a dimension of `size` evenly."""
+    kept: Axes = ()
+    for axis in present(axes):
+        if size % devices_along((*kept, axis)) == 0:
+            kept += (axis,)
+    return kept
+
+
+def spec_for(shape: tuple[int, ...], *dims: Axes) -> PartitionSpec:
+    return PartitionSpec(*(dividing(n, axes) or None for n, axes in zip(shape, dims, strict=False)))
+
+
+def place(x: jax.Array, *dims: Axes) -> jax.Array:
+    """Splits the leading dimensions of `x` over the given axes, and replicates the others."""
+    if devices_along(MESH_AXES) == 1:
+        return x
+    return jax.lax.with_sharding_constraint(x, spec_for(x.shape, *dims))

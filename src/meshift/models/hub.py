@@ -1,0 +1,80 @@
+"""A model's files, from a folder or from the Hugging Face hub."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from meshift.errors import InputError
+from meshift.extras import needs
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_LARGEST_JSON = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a model comes from. It means the same files on every host, so it can travel.
+
+    Attributes:
+        name: An absolute folder, or a name on the hub.
+        revision: The hub's commit; None for a folder.
+    """
+
+    name: str
+    revision: str | None = None
+
+    @classmethod
+    def find(cls, model: str | os.PathLike[str]) -> "Source":
+        name = os.fspath(model)
+        folder = Path(name).expanduser()
+        if name and os.path.isdir(folder):
+            return cls(str(folder.absolute()))
+        if name and os.path.exists(folder):
+            raise InputError(f"Model {name} is a file. Give the folder that holds config.json.")
+        if not _HUB_NAME.fullmatch(name):
+            raise InputError(
+                f"There is no folder {name!r}. Give a model's folder, or its name on the hub,"
+                " such as distilbert/distilgpt2."
+            )
+        return cls(name, cls(name, "main").file("config.json").parent.name)
+
+    def optional(self, file: str) -> Path | None:
+        """A file on this host, downloaded if need be; None if the model has none."""
+        if self.revision is None:
+            return Path(self.name, file) if Path(self.name, file).is_file() else None
+        with needs("train"):
+            import huggingface_hub as hub
+
+        try:
+            return Path(hub.hf_hub_download(self.name, file, revision=self.revision))
+        except hub.errors.RemoteEntryNotFoundError:
+            return None
+        except Exception as error:  # The HTTP client's own errors come through too.
+            unreachable = isinstance(error, hub.errors.LocalEntryNotFoundError)
+            if unreachable and file != "config.json":
+                return None
+            cause = next(filter(None, str(error).splitlines()), type(error).__name__)
+            raise InputError(
+                f"There is no folder {self.name}, and the hub did not give its {file}: {cause}\n"
+                "Check the name and the network. A gated or private model needs `hf auth login`."
+            ) from error
+
+    def file(self, file: str, mend: str = "") -> Path:
+        if path := self.optional(file):
+            return path
+        raise InputError(f"Model {self.name} has no {file}. {mend}".strip())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > _LARGEST_JSON:
+        raise InputError(f"{path} is over {_LARGEST_JSON >> 20} MiB, too large for its kind.")
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} holds a {type(value).__name__}, not a JSON object.")
+    return value

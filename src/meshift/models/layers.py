@@ -1,0 +1,95 @@
+"""The pieces that both families are built from."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from meshift.attention import flash_attention
+from meshift.models.axes import COLUMNS, FEATURES, ROWS, place, spec_for
+
+Params = dict[str, Any]
+
+_exact_gelu = functools.partial(jax.nn.gelu, approximate=False)
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": _exact_gelu,
+    "gelu_fast": jax.nn.gelu,
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+}
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """Dropout with a key for each token, so no mesh, padding or microbatch changes a mask."""
+
+    rate: float = 0.0
+    keys: jax.Array | None = None
+
+    @classmethod
+    def of_tokens(cls, rate: float, key: jax.Array, rows: jax.Array, length: int) -> "Dropout":
+        """`rows` numbers each row within the step's whole batch."""
+        if not rate:
+            return cls()
+        in_row = jax.vmap(jax.random.fold_in, (None, 0))
+        columns = jnp.arange(length)
+        return cls(rate, jax.vmap(lambda k: in_row(k, columns))(in_row(key, rows)))
+
+    def __call__(self, x: jax.Array, site: jax.Array | int) -> jax.Array:
+        """Drops from `x[rows, tokens, width]`. Each place in the model has its own `site`."""
+        if self.keys is None:
+            return x
+
+        def keep(key: jax.Array) -> jax.Array:
+            return jax.random.uniform(jax.random.fold_in(key, site), x.shape[2:], "float32")
+
+        return jnp.where(jax.vmap(jax.vmap(keep))(self.keys) >= self.rate, x / (1 - self.rate), 0)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What every layer of one forward pass shares. `dtype` is that of the matrix products."""
+
+    positions: jax.Array
+    segment_ids: jax.Array | None = None
+    dtype: Any = jnp.float32
+    dropout: Dropout = dataclasses.field(default_factory=Dropout)
+
+    def project(self, equation: str, x: jax.Array, params: Params) -> jax.Array:
+        y = jnp.einsum(equation, x.astype(self.dtype), params["weight"].astype(self.dtype))
+        return y + params["bias"].astype(self.dtype) if "bias" in params else y
+
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, scale: float) -> jax.Array:
+        """Causal attention within each document, on `[rows, tokens, heads, head_dim]`."""
+        q, k, v = map(split, (q, k, v))
+        spec = spec_for(q.shape, ROWS, COLUMNS, FEATURES)
+        return split(
+            flash_attention(
+                q, k, v, causal=True, segment_ids=self.segment_ids, scale=scale, spec=spec
+            )
+        )
+
+    def add(self, x: jax.Array, branch: jax.Array, site: jax.Array) -> jax.Array:
+        """Adds a branch to the residual stream, which stays in float32."""
+        return x + self.dropout(place(branch, ROWS, COLUMNS).astype(x.dtype), site)
+
+
+def split(x: jax.Array) -> jax.Array:
+    """Places an activation whose third dimension is heads or hidden units."""
+    return place(x, ROWS, COLUMNS, FEATURES)
+
+
+def layer_norm(x: jax.Array, params: Params, eps: float) -> jax.Array:
+    return rms_norm(x - x.mean(-1, keepdims=True), params, eps) + params["bias"]
+
+
+def rms_norm(x: jax.Array, params: Params, eps: float) -> jax.Array:
+    scaled = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps) * params["weight"]
+    return place(scaled, ROWS, COLUMNS)

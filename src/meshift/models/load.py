@@ -1,0 +1,141 @@
+"""Reads safetensors files straight into shards. A host touches only the bytes of its own."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from meshift.boxes import Box, extents, from_slices
+from meshift.errors import InputError, listing
+from meshift.extras import needs
+from meshift.mesh.assemble import assemble
+from meshift.models.architecture import Tensor
+from meshift.models.hub import Source, read_json
+from meshift.models.layers import Params
+from meshift.models.model import Model, leaf_at, nest
+from meshift.notation import counted
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+_DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+_HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a file."""
+
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def view(self) -> np.ndarray:
+        # safetensors' own slices cannot cut a tensor by heads, which needs a reshape first.
+        return np.memmap(self.path, _DTYPES[self.dtype], "r", self.offset, self.shape)
+
+
+def find_weights(model: Model) -> dict[str, Stored]:
+    """Each tensor that the config calls for, by name. Refuses files that hold anything else."""
+    config = model.config
+    stored = {
+        name if name == _HEAD else config.prefix + name.removeprefix(config.prefix): one
+        for path in _files(model.source)
+        for name, one in _read_header(path).items()
+        if not name.endswith(config.buffers)
+    }
+    wanted = {name: one for one in config.tensors() for name in _names(model, one)}
+    rows = []
+    if config.tied and (head := stored.pop(_HEAD, None)):
+        embedding = next(name for name, one in wanted.items() if one.path == "embedding")
+        if not _start_alike(stored.setdefault(embedding, head), head):
+            rows.append((_HEAD, "differs from the embedding, yet tie_word_embeddings is true"))
+    for name, tensor in wanted.items():
+        if name not in stored:
+            rows.append((name, "is missing"))
+        elif stored[name].shape != tensor.stored_shape:
+            rows.append((name, f"is {list(stored[name].shape)}, not {list(tensor.stored_shape)}"))
+        elif stored[name].dtype not in _DTYPES:
+            rows.append((name, f"is {stored[name].dtype}, not one of {', '.join(_DTYPES)}"))
+    rows += [(name, "has no place in the model") for name in stored if name not in wanted]
+    if rows:
+        headline = f"Model {model.source.name} has {counted(len(rows), 'tensor')} at odds with"
+        raise InputError(listing(f"{headline} its config.json", rows))
+    return stored
+
+
+def load_params(model: Model, like: Params) -> Params:
+    """The weights, with the dtypes and shardings of the `ShapeDtypeStruct`s in `like`."""
+    stored = find_weights(model)
+    return nest(
+        (tensor, _load(tensor, [stored[n] for n in _names(model, tensor)], leaf_at(like, tensor)))
+        for tensor in model.config.tensors()
+    )
+
+
+def _load(tensor: Tensor, stored: list[Stored], like: jax.ShapeDtypeStruct) -> jax.Array:
+    sharding = like.sharding or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    homes: dict[Box, list[jax.Device]] = {}
+    for device, index in sharding.addressable_devices_indices_map(like.shape).items():
+        homes.setdefault(from_slices(index, like.shape), []).append(device)
+    shards = []
+    for box, devices in homes.items():
+        layers, *within = box if tensor.stacked else ((0, 1), *box)
+        block = np.empty((layers[1] - layers[0], *extents(tuple(within))), like.dtype)
+        for at, one in enumerate(stored[slice(*layers)]):
+            block[at] = one.view().reshape(tensor.shape)[tuple(slice(*span) for span in within)]
+        # On CPU, replicas could otherwise share one buffer, which a donating step overwrites.
+        shards += [
+            jax.device_put((block.copy() if at else block).reshape(extents(box)), device)
+            for at, device in enumerate(devices)
+        ]
+    return assemble(like.shape, sharding, shards, dtype=like.dtype)
+
+
+def _names(model: Model, tensor: Tensor) -> list[str]:
+    return [tensor.name.format(at) for at in range(model.config.layers if tensor.stacked else 1)]
+
+
+def _start_alike(a: Stored, b: Stored) -> bool:
+    if a.shape != b.shape or not {a.dtype, b.dtype} <= _DTYPES.keys():
+        return False
+    return np.array_equal(a.view().reshape(-1)[: 2**20], b.view().reshape(-1)[: 2**20])
+
+
+def _files(source: Source) -> list[Path]:
+    if single := source.optional(WEIGHTS):
+        return [single]
+    index = source.optional(INDEX)
+    if index is None:
+        raise InputError(
+            f"Model {source.name} has no {WEIGHTS} and no {INDEX}. Only safetensors weights are"
+            " read: load other kinds in transformers, and write them with save_pretrained."
+        )
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or any(Path(str(n)).name != n for n in files.values()):
+        raise InputError(f"{index} needs a weight_map from tensors to the files beside it.")
+    return [source.file(name, f"{INDEX} names it.") for name in sorted(set(files.values()))]
+
+
+def _read_header(path: Path) -> dict[str, Stored]:
+    with needs("train"):
+        import safetensors
+
+    try:
+        # Opening checks the header against the file's length.
+        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except safetensors.SafetensorError as error:
+        raise InputError(
+            f"{path} is not a whole safetensors file ({error}). Download it again;"
+            " a clone needs `git lfs pull`."
+        ) from None
+    return {
+        name: Stored(path, 8 + length + one["data_offsets"][0], one["dtype"], tuple(one["shape"]))
+        for name, one in header.items()
+        if name != "__metadata__"
+    }

@@ -1,0 +1,128 @@
+"""From a name or a folder to a model's config, shapes and plan, without its weights."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from meshift.errors import InputError, listing
+from meshift.extras import needs
+from meshift.models.hub import Source, read_json
+from meshift.notation import counted
+from meshift.plan import Plan
+
+with needs("train"):
+    import pydantic
+
+from meshift.models.architecture import Architecture, Tensor
+from meshift.models.gpt2 import GPT2
+from meshift.models.layers import Params
+from meshift.models.llama import Llama
+
+FAMILIES: dict[str, type[Architecture]] = {family.family: family for family in (GPT2, Llama)}
+# Keys of any family's config that change the computation, in a way that is not built.
+_REFUSED = {
+    "quantization_config": "quantized weights cannot be trained",
+    "pruned_heads": "pruned heads are not supported",
+    "sliding_window": "this family has no sliding window",
+}
+
+
+@dataclass(frozen=True)
+class Model:
+    source: Source
+    config: Architecture
+
+    def shapes(self) -> Params:
+        """The parameters as float32 `ShapeDtypeStruct`s, whatever dtype the files hold."""
+        return nest(
+            (tensor, jax.ShapeDtypeStruct(self.leaf_shape(tensor), jnp.float32))
+            for tensor in self.config.tensors()
+        )
+
+    def leaf_shape(self, tensor: Tensor) -> tuple[int, ...]:
+        return (self.config.layers, *tensor.shape) if tensor.stacked else tensor.shape
+
+    def plan(self) -> Plan:
+        """The family's bundled plan, without the rules for leaves that this model lacks."""
+        plan = Plan.load(Path(__file__).with_name("plans") / f"{self.config.family}.toml")
+        paths = [tensor.path for tensor in self.config.tensors()]
+        rules = {end: s for end, s in plan.rules.items() if any(p.endswith(end) for p in paths)}
+        return Plan(rules, axes=plan.axes, indivisible=plan.indivisible)
+
+    def end_of_text(self) -> int | str:
+        """The token that ends documents: the tokenizer's own choice, or else the config's."""
+        for name in ("tokenizer_config.json", "special_tokens_map.json"):
+            path = self.source.optional(name)
+            token = path and read_json(path).get("eos_token")
+            if isinstance(token := token.get("content") if isinstance(token, dict) else token, str):
+                return token
+        ids = self.config.eos_token_id
+        return ids if isinstance(ids, int) else ids[0] if ids else "<|endoftext|>"
+
+
+def open_model(model: str | os.PathLike[str]) -> Model:
+    """Reads `config.json` alone, from a folder or the hub. Makes no array and uses no device."""
+    source = Source.find(model)
+    path = source.file("config.json", "Give a folder that transformers' save_pretrained wrote.")
+    return Model(source, read_config(read_json(path), source.name))
+
+
+def read_config(config: dict[str, Any], name: str) -> Architecture:
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise InputError(
+            f"Model {name} has model_type {kind!r}, which is not supported."
+            f" Give a model of type {' or '.join(FAMILIES)}."
+        )
+    family = FAMILIES[kind]
+    rows = [(key, why) for key, why in _REFUSED.items() if config.get(key)]
+    classes = (family.hub_class, family.__name__ + "Model")
+    named = config.get("architectures") or []
+    rows += [
+        (f"architectures = {one}", f"only {family.hub_class} is supported")
+        for one in (named if isinstance(named, list) else [named])
+        # Early Llama checkpoints spell it LLaMAForCausalLM.
+        if str(one).lower() not in map(str.lower, classes)
+    ]
+    try:
+        architecture = family.model_validate(config)
+    except pydantic.ValidationError as error:
+        rows += map(_offence, error.errors())
+    if rows:
+        headline = f"Model {name} has {counted(len(rows), 'config option')} that meshift cannot use"
+        raise InputError(listing(headline, rows))
+    return architecture
+
+
+def _offence(error: Any) -> tuple[str, str]:
+    key, why = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
+    if error["type"] == "literal_error":
+        why = f"is not supported, only {error['ctx']['expected']}"
+    if isinstance(error["input"], dict):
+        return key or "config.json", why
+    return f"{key} = {json.dumps(error['input'])[:60]}", why
+
+
+def nest(leaves: Iterable[tuple[Tensor, Any]]) -> Params:
+    """The tree of parameters, with the given value at each tensor's path."""
+    tree: Params = {}
+    for tensor, value in leaves:
+        *parents, last = tensor.path.split("/")
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[last] = value
+    return tree
+
+
+def leaf_at(tree: Params, tensor: Tensor) -> Any:
+    node: Any = tree
+    for part in tensor.path.split("/"):
+        node = node[part]
+    return node

@@ -1,0 +1,167 @@
+"""The two ends of a model: looking tokens up, and the cross-entropy over all of them.
+
+The vocabulary's table is the largest leaf, and its logits the largest activation. While a batch
+has fewer tokens than the table has rows, moving the tokens is cheaper than gathering the table, so
+each device then takes some rows of the table and sees every token.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from meshift.models.axes import (
+    COLUMNS,
+    FEATURES,
+    MESH_AXES,
+    ROWS,
+    Axes,
+    devices_along,
+    dividing,
+    place,
+    present,
+)
+
+# The most logits that a device holds at once, unless that is under _FEWEST_TOKENS tokens' worth.
+_MOST_LOGITS = 2**25
+_FEWEST_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """How one batch and the table are split over the mesh.
+
+    Attributes:
+        size: The table's rows, without padding.
+        words: The axes that split the table's rows.
+        rows: The axes that split the batch's rows.
+        columns: The axes that split each row's tokens.
+    """
+
+    size: int
+    words: Axes
+    rows: Axes
+    columns: Axes
+
+    @classmethod
+    def for_batch(cls, size: int, shape: tuple[int, ...]) -> "Vocabulary":
+        rows, length = shape
+        if rows * length <= size * devices_along(("data",)):
+            return cls(size, present((*FEATURES, "fsdp", *COLUMNS)), dividing(rows, ("data",)), ())
+        return cls(size, present(FEATURES), dividing(rows, ROWS), dividing(length, COLUMNS))
+
+    def spread(self, table: jax.Array) -> jax.Array:
+        """`[size, width]` as `[copies, padded size, width]`, for `embed` and `cross_entropy`.
+
+        Copies have a dimension so that a tied table's two gradients are added on each device
+        first, and summed over devices once.
+        """
+        padded = jnp.pad(table, ((0, -self.size % devices_along(self.words)), (0, 0)))
+        by_words = place(place(padded, (), self.words), self.words)
+        readers = (*self.rows, *self.columns)
+        copies = jnp.broadcast_to(by_words, (devices_along(readers), *padded.shape))
+        return place(copies, readers, self.words)
+
+    def embed(self, table: jax.Array, tokens: jax.Array) -> jax.Array:
+        def local(table: jax.Array, tokens: jax.Array) -> jax.Array:
+            at = tokens - self._first_word(table)
+            found = table[0].at[at].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+            return lax.psum(found, self.words)
+
+        vectors = _per_device(local, (self._table, self._tokens), self._tokens)(table, tokens)
+        return place(vectors, ROWS, COLUMNS)
+
+    def cross_entropy(
+        self, table: jax.Array, x: jax.Array, targets: jax.Array, weights: jax.Array
+    ) -> jax.Array:
+        """The weighted sum over tokens, with the logits multiplied in the dtype of `x`.
+
+        Both gradients are taken as the logits go by, so none is kept and none computed twice.
+        """
+        return _cross_entropy(self, table, x, targets, weights)
+
+    @property
+    def _table(self) -> PartitionSpec:
+        return PartitionSpec((*self.rows, *self.columns) or None, self.words or None)
+
+    @property
+    def _tokens(self) -> PartitionSpec:
+        return PartitionSpec(self.rows or None, self.columns or None)
+
+    def _first_word(self, local_table: jax.Array) -> jax.Array | int:
+        return lax.axis_index(self.words) * local_table.shape[1] if self.words else 0
+
+    def _with_gradients(
+        self, table: jax.Array, x: jax.Array, targets: jax.Array, weights: jax.Array
+    ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        ins = (self._table, self._tokens, self._tokens, self._tokens)
+        outs = (PartitionSpec(), (self._table, self._tokens))
+        return _per_device(self._local, ins, outs, check_vma=False)(table, x, targets, weights)
+
+    def _local(
+        self, table: jax.Array, x: jax.Array, targets: jax.Array, weights: jax.Array
+    ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        words = self._first_word(table) + jnp.arange(table.shape[1])
+        score = functools.partial(self._score, table[0].astype(x.dtype), words)
+        flat = (x.reshape(targets.size, -1), targets.ravel(), weights.ravel())
+        chunks = -(-targets.size // max(_MOST_LOGITS // words.size, _FEWEST_TOKENS))
+        if chunks == 1:
+            d_table, (losses, d_x) = score(*flat)
+        else:
+
+            def add(total: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, Any]:
+                part, rest = score(*chunk)
+                return total + part, rest
+
+            pieces = tuple(_in_chunks(one, chunks) for one in flat)
+            d_table, (losses, d_x) = lax.scan(add, jnp.zeros(table.shape[1:], jnp.float32), pieces)
+        d_x = lax.psum(d_x.reshape(-1, x.shape[-1])[: targets.size], self.words)
+        loss = lax.psum(losses.sum(), (*self.rows, *self.columns))
+        return loss, (d_table[None].astype(table.dtype), d_x.reshape(x.shape).astype(x.dtype))
+
+    def _score(
+        self,
+        table: jax.Array,
+        words: jax.Array,
+        x: jax.Array,
+        targets: jax.Array,
+        weights: jax.Array,
+    ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        """For some tokens and this device's words: the table's gradient, the loss, and `x`'s."""
+        product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+        logits = jnp.where(words < self.size, product("td,vd->tv", x, table), -jnp.inf)
+        top = lax.pmax(logits.max(-1, keepdims=True), self.words)
+        odds, hit = jnp.exp(logits - top), words == targets[:, None]
+        sums = (odds.sum(-1), jnp.where(hit, logits - top, 0).sum(-1))
+        total, picked = lax.psum(jnp.stack(sums), self.words)
+        d_logits = ((odds / total[:, None] - hit) * weights[:, None]).astype(x.dtype)
+        loss = (weights * (jnp.log(total) - picked)).sum()
+        return product("tv,td->vd", d_logits, x), (loss, product("tv,vd->td", d_logits, table))
+
+
+def _per_device(function: Callable[..., Any], ins: Any, outs: Any, **options: Any) -> Any:
+    if devices_along(MESH_AXES) == 1:
+        return function
+    return jax.shard_map(function, in_specs=ins, out_specs=outs, **options)
+
+
+def _in_chunks(x: jax.Array, chunks: int) -> jax.Array:
+    padded = jnp.pad(x, [(0, -len(x) % chunks)] + [(0, 0)] * (x.ndim - 1))
+    return padded.reshape(chunks, -1, *x.shape[1:])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _cross_entropy(vocabulary: Vocabulary, *arrays: jax.Array) -> jax.Array:
+    return vocabulary._with_gradients(*arrays)[0]
+
+
+def _backward(_: Vocabulary, gradients: tuple[jax.Array, ...], scale: jax.Array) -> tuple[Any, ...]:
+    return (*((scale * one).astype(one.dtype) for one in gradients), None, None)
+
+
+_cross_entropy.defvjp(Vocabulary._with_gradients, _backward)
