@@ -1,0 +1,191 @@
+"""A plan applied to one tree on one mesh."""
+
+import itertools
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from meshift.errors import LayoutError, listing
+from meshift.notation import bytes_text, counted, leaf_text, mesh_text
+from meshift.plan.axes import check_spelling
+from meshift.plan.leaves import Leaf, leaves_of
+from meshift.plan.match import Choice, choose_all, idle_rules, matching
+from meshift.plan.rules import Dim, Rule
+
+
+@dataclass(frozen=True)
+class FittedLeaf:
+    path: str
+    shape: tuple[int, ...]
+    dtype: Any
+    spec: PartitionSpec
+    rule: str | None
+    optimizer: bool
+    follows: str | None
+    bytes_per_device: int
+    # What the rule asked for; where that did not divide, why not, and the extra bytes a device.
+    wanted: PartitionSpec
+    fallback: str
+    cost: int
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What a plan does with a tree on a mesh.
+
+    Attributes:
+        shardings: The tree, with a `NamedSharding` for each array or number and None for the rest.
+        notes: Texts for the user: rules that match nothing, and what replication costs.
+    """
+
+    shardings: Any = field(repr=False)
+    notes: tuple[str, ...]
+    _leaves: tuple[FittedLeaf, ...] = field(repr=False)
+
+    @property
+    def bytes_per_device(self) -> int:
+        return sum(leaf.bytes_per_device for leaf in self._leaves)
+
+
+def fit(
+    rules: Sequence[Rule],
+    declared: Collection[str] | None,
+    replicate: bool,
+    tree: Any,
+    mesh: Mesh | AbstractMesh,
+) -> Fit:
+    if not isinstance(mesh, Mesh | AbstractMesh):
+        raise LayoutError(f"{mesh!r} is not a mesh. Build one with meshift.make_mesh.")
+    sizes = dict(mesh.shape)
+    used = {axis for rule in rules for axis in rule.axes}
+    check_spelling(used, declared, sizes)
+    leaves = leaves_of(tree)
+    matches = matching(rules, leaves)
+    choices = choose_all(matches)
+    _refuse_flaws(choices)
+    fitted = {leaf: _fit(leaf, choices[leaf], sizes) for leaf in leaves if leaf.dtype is not None}
+    misfits = [leaf for leaf in fitted.values() if leaf.fallback]
+    if misfits and not replicate:
+        raise LayoutError(
+            listing(
+                f"{counted(len(_own(misfits)), 'leaf does', 'leaves do')} not fit mesh"
+                f" {mesh_text(sizes)}",
+                _rows(misfits),
+                'Shard another dimension, or set indivisible = "replicate" in the plan.',
+            )
+        )
+    notes = [idle_rules(rules, matches), _cost(misfits, sizes)]
+    if used and mesh.size > 1 and sizes.keys().isdisjoint([*used, *(declared or ()), "data"]):
+        notes.append(
+            f"Mesh {mesh_text(sizes)} has none of the plan's axes ({', '.join(sorted(used))}),"
+            " so every leaf is replicated."
+        )
+    made = {spec: NamedSharding(mesh, spec) for spec in {leaf.spec for leaf in fitted.values()}}
+    shardings = [made[fitted[leaf].spec] if leaf in fitted else None for leaf in leaves]
+    return Fit(
+        jax.tree.structure(tree).unflatten(shardings),
+        tuple(filter(None, notes)),
+        tuple(fitted.values()),
+    )
+
+
+def _refuse_flaws(choices: dict[Leaf, Choice]) -> None:
+    rows = [
+        (leaf.text, leaf_text(leaf.shape, leaf.dtype), choice.flaw)
+        for leaf, choice in choices.items()
+        if choice.flaw
+    ]
+    if rows:
+        raise LayoutError(
+            listing(
+                f"The plan has no single rule that suits {counted(len(rows), 'leaf', 'leaves')}",
+                rows,
+                "Add a rule that spells out more of the leaf's path.",
+            )
+        )
+
+
+def _fit(leaf: Leaf, choice: Choice, sizes: dict[str, int]) -> FittedLeaf:
+    wanted = [Dim(tuple(a for a in dim.axes if a in sizes), dim.unit) for dim in choice.dims]
+    given = [_dividing(size, dim, sizes) for size, dim in zip(leaf.shape, wanted, strict=False)]
+    if not choice.follows and leaf.optimizer and not {"v_row", "v_col"}.isdisjoint(leaf.path):
+        wanted = given  # Without its parameter, a factor's dimensions are a guess.
+    reasons = [
+        _reason(size, asked, sizes)
+        for size, asked, got in zip(leaf.shape, wanted, given, strict=False)
+        if asked != got
+    ]
+    share, ideal = (
+        leaf.nbytes // _count([axis for dim in dims for axis in dim.axes], sizes)
+        for dims in (given, wanted)
+    )
+    return FittedLeaf(
+        path=leaf.text,
+        shape=leaf.shape,
+        dtype=leaf.dtype,
+        spec=PartitionSpec(*(dim.axes or None for dim in given)),
+        rule=choice.rule.pattern.text if choice.rule else None,
+        optimizer=leaf.optimizer,
+        follows=choice.follows.text if choice.follows else None,
+        bytes_per_device=share,
+        wanted=PartitionSpec(*(dim.axes or None for dim in wanted)),
+        fallback="; ".join(reasons),
+        cost=share - ideal,
+    )
+
+
+def _count(axes: Sequence[str], sizes: dict[str, int]) -> int:
+    return math.prod(sizes[axis] for axis in axes)
+
+
+def _dividing(size: int, dim: Dim, sizes: dict[str, int]) -> Dim:
+    """Keeps those of the dimension's axes that cut it into the most equal pieces."""
+    lengths = range(len(dim.axes), -1, -1)
+    subsets = (axes for n in lengths for axes in itertools.combinations(dim.axes, n))
+    fitting = (
+        axes
+        for axes in subsets
+        if _count(axes, sizes) == 1 or size % (dim.unit * _count(axes, sizes)) == 0
+    )
+    return Dim(max(fitting, key=lambda axes: _count(axes, sizes)), dim.unit)
+
+
+def _reason(size: int, dim: Dim, sizes: dict[str, int]) -> str:
+    units, rest = divmod(size, dim.unit)
+    if rest:
+        return f"{size} is not a multiple of its unit, {dim.unit}"
+    parts = _count(dim.axes, sizes)
+    fits = [n for n in range(1, min(units, max(64, 2 * parts)) + 1) if units % n == 0]
+    nearest = sorted(sorted(fits, key=lambda n: abs(math.log(n / parts)))[:4])
+    what = (
+        f"{size} is" if dim.unit == 1 else f"{size} is {units} units of {dim.unit}, and {units} is"
+    )
+    return f"{what} not a multiple of {parts} (sizes that fit: {', '.join(map(str, nearest))})"
+
+
+def _own(misfits: Sequence[FittedLeaf]) -> list[FittedLeaf]:
+    """Mending a parameter mends the state that follows it, so that goes unlisted."""
+    return [leaf for leaf in misfits if not leaf.follows]
+
+
+def _rows(misfits: Sequence[FittedLeaf]) -> list[tuple[str, str, str]]:
+    return [
+        (leaf.path, leaf_text(leaf.shape, leaf.dtype, leaf.wanted), leaf.fallback)
+        for leaf in _own(misfits)
+    ]
+
+
+def _cost(misfits: Sequence[FittedLeaf], sizes: dict[str, int]) -> str:
+    if not misfits:
+        return ""
+    cost, own = sum(leaf.cost for leaf in misfits), len(_own(misfits))
+    return listing(
+        f"{counted(own, 'leaf is', 'leaves are')} replicated where mesh {mesh_text(sizes)} does"
+        f" not divide, which costs {bytes_text(cost)} a device ({cost} bytes"
+        f"{', with optimizer state' if own < len(misfits) else ''})",
+        _rows(misfits),
+    )

@@ -1,0 +1,102 @@
+"""One rule of a plan: a pattern, and how each dimension is sharded."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax.sharding import PartitionSpec
+
+from meshift.errors import InputError, suggestion
+from meshift.plan.patterns import Pattern, tidy
+
+_LONGEST_PATTERN = 1000
+
+
+@dataclass(frozen=True)
+class Dim:
+    """The mesh axes of one dimension, which is cut only between runs of `unit` elements."""
+
+    axes: tuple[str, ...] = ()
+    unit: int = 1
+
+    @property
+    def entry(self) -> Any:
+        """As a user writes it."""
+        axes = self.axes[0] if len(self.axes) == 1 else self.axes or None
+        return axes if self.unit == 1 else {"axes": axes, "unit": self.unit}
+
+
+@dataclass(frozen=True)
+class Rule:
+    pattern: Pattern
+    dims: tuple[Dim, ...]
+    # Where set, `dims` belong to these dimensions of a coordax Field instead of to positions.
+    names: tuple[str, ...] | None = None
+
+    @property
+    def axes(self) -> list[str]:
+        return [axis for dim in self.dims for axis in dim.axes]
+
+    @property
+    def spec(self) -> Any:
+        """As a user writes it: a PartitionSpec, wherever one can say it."""
+        entries = [dim.entry for dim in self.dims]
+        if self.names is not None:
+            return dict(zip(self.names, entries, strict=True))
+        return entries if any(dim.unit > 1 for dim in self.dims) else PartitionSpec(*entries)
+
+    def dims_of(self, names: Sequence[str | None]) -> tuple[Dim, ...]:
+        """By position, for a leaf with these dimension names. Too many if the leaf has too few."""
+        if self.names is not None:
+            named: dict[str | None, Dim] = dict(zip(self.names, self.dims, strict=True))
+            return tuple(named.get(name, Dim()) for name in names)
+        return self.dims[: max(len(names), len(trimmed(self.dims)))]
+
+
+def trimmed(dims: Iterable[Dim]) -> tuple[Dim, ...]:
+    """Without unsharded dimensions at the end, so that `P('a')` equals `P('a', None)`."""
+    kept = list(dims)
+    while kept and not kept[-1].axes:
+        kept.pop()
+    return tuple(kept)
+
+
+def read_rule(pattern: Any, spec: Any) -> Rule:
+    """Checks a rule as a user wrote it, in Python or in TOML."""
+    if not isinstance(pattern, str) or not pattern.strip("/"):
+        raise InputError("a pattern is text such as 'blocks/*/w'")
+    if len(pattern) > _LONGEST_PATTERN:
+        raise InputError(f"a pattern has at most {_LONGEST_PATTERN} characters")
+    if pattern.endswith("/"):
+        raise InputError(f"write {pattern + '**'!r} for everything under it")
+    names = None
+    if isinstance(spec, Mapping):
+        if not all(isinstance(name, str) for name in spec):
+            raise InputError("the names of dimensions are text")
+        names = tuple(sorted(spec)) or None
+        spec = [spec[name] for name in names or ()]
+    elif spec is None:
+        spec = []
+    elif not isinstance(spec, PartitionSpec | list | tuple):
+        raise InputError(f"{spec!r} is no list; give an entry for each dimension, as in [{spec!r}]")
+    rule = Rule(Pattern(tidy(pattern)), tuple(_read_dim(entry) for entry in spec), names)
+    if twice := sorted({axis for axis in rule.axes if rule.axes.count(axis) > 1}):
+        raise InputError(f"axis {twice[0]!r} is used twice; an axis shards one dimension")
+    return rule
+
+
+def _read_dim(entry: Any) -> Dim:
+    unit = 1
+    if isinstance(entry, Mapping):
+        if unknown := sorted(map(str, entry.keys() - {"axes", "unit"})):
+            near = suggestion(unknown[0], ["axes", "unit"])
+            raise InputError(f"a dimension has the keys axes and unit, not {unknown[0]!r}.{near}")
+        entry, unit = entry.get("axes"), entry.get("unit", 1)
+        if type(unit) is not int or unit < 1:
+            raise InputError(f"unit is a whole number of 1 or more, not {unit!r}")
+    axes = () if entry is None or entry == "" else (entry,) if isinstance(entry, str) else entry
+    if not isinstance(axes, list | tuple) or not all(isinstance(a, str) and a for a in axes):
+        raise InputError(f'{entry!r} is not an axis name, a list of them, or "" for none')
+    if spoilt := [axis for axis in axes if "," in axis or axis != axis.strip()]:
+        raise InputError(f"{spoilt[0]!r} is no axis name; put each name alone in its own quotes")
+    return Dim(tuple(axes), unit if axes else 1)
