@@ -1,10 +1,15 @@
 """`run`: the one call that makes a training loop elastic."""
 
+import functools
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from meshift.elastic.folder import Folder
 from meshift.elastic.job import Functions, Options, Result, parse_remesh, tidy_mesh
+from meshift.errors import InputError
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -83,7 +88,7 @@ def run(
         on_event: Gets each line of `events.jsonl` as a dict, in the calling thread. The job does
             not wait for it. If it raises, the job stops.
         hosts: How many hosts to start, or on Ray to wait for, or with `coordinator` the number of
-            processes. The default is one.
+            processes. The default is `min_hosts`.
         devices_per_host: By default, what JAX finds. Local hosts given this, or more than one
             host, use CPU devices unless `JAX_PLATFORMS` says otherwise.
         min_hosts: With fewer hosts than this, the job saves a checkpoint and waits for more.
@@ -113,6 +118,39 @@ def run(
             MeshiftError that a function raises keeps its message.
         Stopped: SIGTERM or Ctrl-C ended the job, which saved a checkpoint first.
     """
+    if not all(map(callable, (init, step, batch))):
+        raise InputError("init, step and batch must be functions.")
+    if not callable(shardings) and not hasattr(shardings, "fit"):
+        raise InputError("shardings must be a meshift.Plan, or a function of a state and a mesh.")
+    if ray is not None and coordinator is not None:
+        raise InputError("Give either ray or coordinator, not both.")
     functions = Functions(init, shardings, step, batch, load, evaluate, finish, explicit)
-    options = Options(steps=steps, mesh=mesh and tidy_mesh(mesh), remesh=parse_remesh(remesh))
-    raise NotImplementedError((functions, options))
+    options = Options(
+        steps=steps,
+        mesh=None if mesh is None else tidy_mesh(mesh),
+        remesh=parse_remesh(remesh),
+        choose_mesh=choose_mesh,
+        hosts=min_hosts if hosts is None else hosts,
+        devices_per_host=devices_per_host,
+        min_hosts=min_hosts,
+        host_timeout=host_timeout,
+        step_timeout=step_timeout,
+        snapshot_every=snapshot_every,
+        snapshot_copies=snapshot_copies,
+        checkpoint_every=checkpoint_every,
+        keep_checkpoints=keep_checkpoints,
+        evaluates=evaluate is not None,
+        evaluate_every=evaluate_every,
+    )
+    open_folder = functools.partial(Folder, Path(out).expanduser(), identity or {}, resume=resume)
+    # Imported here, since every keeper imports this package.
+    in_a_world = "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
+    if coordinator is not None or process_id is not None or (in_a_world and ray is None):
+        from meshift.elastic.given import run_in_given_world
+        from meshift.elastic.joining import join_given_world
+
+        join_given_world(coordinator, hosts, process_id, devices_per_host)
+        return run_in_given_world(functions, options, open_folder, on_event)
+    from meshift.elastic.kept import run_with_keepers
+
+    return run_with_keepers(functions, options, open_folder, on_event, ray)

@@ -1,0 +1,17 @@
+"""`meshift join`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    run: Annotated[Path, typer.Argument(help="The folder of a running job.")],
+    wait: Annotated[bool, typer.Option(help="Return only once the job trains on it.")] = True,
+) -> None:
+    """Add a host on this machine to a running job."""
+    from meshift.elastic import join
+
+    host = join(run, wait=wait)
+    typer.echo(f"Host {host} {'has joined' if wait else 'is starting'}.")

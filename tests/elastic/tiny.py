@@ -1,0 +1,82 @@
+"""A job small enough to run often, and its losses worked out in NumPy."""
+
+import time
+
+import numpy as np
+
+WIDTH, HIDDEN, ROWS, RATE, DECAY = 24, 12, 12, 0.02, 0.9
+
+
+def weights():
+    random = np.random.default_rng(0)
+    shapes = {"up": (WIDTH, HIDDEN), "down": (HIDDEN, WIDTH)}
+    return {name: random.normal(0, 0.3, shape).astype("f4") for name, shape in shapes.items()}
+
+
+def rows(step):
+    return np.random.default_rng(step + 1).normal(size=(ROWS, WIDTH)).astype("f4")
+
+
+def expected_losses(steps):
+    params, losses = weights(), []
+    speed = {name: np.zeros_like(value) for name, value in params.items()}
+    for step in range(steps):
+        x = rows(step)
+        hidden = np.tanh(x @ params["up"])
+        error = hidden @ params["down"] - x
+        losses.append(float((error**2).mean()) + step / 1000)
+        back = 2 * error / error.size
+        grads = {"down": hidden.T @ back, "up": x.T @ (back @ params["down"].T * (1 - hidden**2))}
+        for name in params:
+            speed[name] = DECAY * speed[name] + grads[name]
+            params[name] = params[name] - RATE * speed[name]
+    return losses
+
+
+def init():
+    import jax
+    import jax.numpy as jnp
+
+    return {
+        "params": weights(),
+        "speed": jax.tree.map(jnp.zeros_like, weights()),
+        "count": 0,
+        "key": jax.random.key(7),
+        "odd": (jnp.arange(WIDTH, dtype=jnp.bfloat16), jnp.zeros((0, 3)), jnp.ones(WIDTH, bool)),
+    }
+
+
+def shardings(state, mesh):
+    from jax import P
+
+    fsdp, tensor = (axis if axis in mesh.shape else None for axis in ("fsdp", "tensor"))
+    layers = {"up": P(fsdp, tensor), "down": P(tensor, fsdp)}
+    odd = (P(fsdp), P(), P(tensor))
+    return {"params": layers, "speed": layers, "count": P(), "key": P(), "odd": odd}
+
+
+def step(state, x):
+    import jax
+    import jax.numpy as jnp
+
+    def error(params):
+        return ((jnp.tanh(x @ params["up"]) @ params["down"] - x) ** 2).mean()
+
+    loss, grads = jax.value_and_grad(error)(state["params"])
+    speed = jax.tree.map(lambda old, grad: DECAY * old + grad, state["speed"], grads)
+    params = jax.tree.map(lambda value, move: value - RATE * move, state["params"], speed)
+    # The loss shows whether every other leaf came through, and how often the step has run.
+    intact = (state["odd"][0] == jnp.arange(WIDTH)).all() & state["odd"][2].all()
+    intact &= jax.random.key_data(state["key"])[1] == 7
+    metrics = {"loss": loss + state["count"] / 1000 + (1 - intact), "count": state["count"]}
+    return state | {"params": params, "speed": speed, "count": state["count"] + 1}, metrics
+
+
+def paced(seconds):
+    """Batches that take a while, so that a test can act between steps at no cost in CPU."""
+
+    def batch(step, mesh):
+        time.sleep(seconds)
+        return rows(step)
+
+    return batch
