@@ -1,6 +1,6 @@
 """Time and memory of tokenizing a corpus and ten times that corpus, and the cost of a batch.
 
-    python benchmarks/tokenize_corpus.py [--megabytes 4] [--text FILE] [--tokenizer FILE]
+    python benchmarks/tokenize_corpus.py [--megabytes 1] [--text FILE] [--tokenizer FILE]
 
 The peer reads the whole file and hands it to tokenizers in one call. Each run has a fresh process.
 """
@@ -98,7 +98,7 @@ def write_corpus(path, text, size):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--megabytes", type=float, default=4, help="the smaller corpus")
+    parser.add_argument("--megabytes", type=float, default=1, help="the smaller corpus")
     parser.add_argument("--text", type=Path, help="what to repeat; by default Python's reference")
     parser.add_argument("--tokenizer", help=f"a tokenizer.json with {END}; by default GPT-2's")
     args = parser.parse_args()

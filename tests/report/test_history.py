@@ -29,7 +29,7 @@ def test_clock_stands_still_between_a_kill_and_its_resume():
     killed = [event("start", 0), event("host_up", 0, host=0), *steps(0, 5, 2, "fsdp=2")]
     again = [event("start", 9000, step=3), event("host_up", 9001, host=1)]
     run = replay("a", [*killed, *again, *steps(3, 6, 9002, "fsdp=4")])
-    assert (run.seconds, run.resumes, run.starting) == (12, [7], 4)
+    assert (run.seconds, run.resumes, run.starting) == (12, [(7, 3)], 4)
     assert (run.spent()["useful"], run.spent()["undone"]) == (6, 2)
     assert [(stay.start, stay.end) for stay in run.stays] == [(0, 7), (8, 12)]
 

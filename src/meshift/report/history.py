@@ -65,7 +65,7 @@ class History:
     stays: list[Stay] = field(default_factory=list)
     evals: dict[int, float] = field(default_factory=dict)
     checkpoints: list[tuple[float, int]] = field(default_factory=list)
-    resumes: list[float] = field(default_factory=list)
+    resumes: list[tuple[float, int]] = field(default_factory=list)
     warnings: list[tuple[float, str]] = field(default_factory=list)
     starting: float = 0.0
     saving: float = 0.0
@@ -162,7 +162,7 @@ class _Replay:
             run.began = self._origin = time
         elif kind == "start":
             self.close()
-            run.resumes.append(run.seconds)
+            run.resumes.append((run.seconds, _field(event, "step", int, 0)))
             self._origin = time - run.seconds
             self._starting_since = self._free_since = run.seconds
         now = max(0.0, time - self._origin)

@@ -72,6 +72,7 @@ def loss_chart(runs: Sequence[History]) -> Element:
             _change_mark(number, change, x(change.step - 0.5), 12.0, bottom)
             for number, change in enumerate(run.changes, 1)
         ]
+        marks += [_resume_mark(x(step - 0.5), bottom) for _, step in run.resumes]
         evals = [
             tag("circle.eval", _tip(f"held-out loss {loss:.5f} after {step} steps"), r=4.5, **at)
             for step, loss in run.evals.items()
@@ -138,6 +139,11 @@ def _change_mark(number: int, change: Change, at: float, top: float, bottom: flo
     )
 
 
+def _resume_mark(at: float, bottom: float) -> Element:
+    line = tag("line.axis", x1=at, x2=at, y1=22, y2=bottom)
+    return tag("g", line, _text("resumed", min(at, _WIDTH - 30), 17))
+
+
 def hosts_chart(run: History) -> Element:
     """A lane for what the job was doing, and one for each host."""
     x = _Scale(0.0, max(run.seconds, 1e-3))
@@ -175,9 +181,7 @@ def hosts_chart(run: History) -> Element:
     for time, step in run.checkpoints:
         note = f"Checkpoint before step {step}"
         parts.append(tag("path.checkpoint", _tip(note), d=f"M{x(time):.1f},{job + 22}l4,7h-8z"))
-    for time in run.resumes:
-        parts.append(tag("line.axis", x1=x(time), x2=x(time), y1=job - 6, y2=bottom))
-        parts.append(_text("resumed", x(time), job - 10))
+    parts += [_resume_mark(x(time), bottom) for time, _ in run.resumes]
     return _svg("hosts", "Hosts over time", bottom + 24, parts)
 
 
