@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 import socket
 import threading
@@ -76,13 +77,13 @@ def device_put(targets, folder):
     return lambda tree: jax.device_put(tree, targets)
 
 
-def plain_copy(targets, folder):
-    """Every shard copied whole into new memory, by two threads."""
+def plain_copy(size):
+    """As many bytes in one piece, copied into new memory by two threads: the machine's limit."""
+    halves = np.ones((2, size // 2), "u1")
 
     def move(tree):
-        shards = [np.asarray(shard.data) for array in tree for shard in array.addressable_shards]
         with ThreadPoolExecutor(2) as pool:
-            return list(pool.map(np.copy, shards))
+            return list(pool.map(np.copy, halves))
 
     return move
 
@@ -156,7 +157,6 @@ CONTENDERS = {
     "kept schedule": kept_schedule,
     "via device": functools.partial(reshard, via="device"),
     "device_put": device_put,
-    "plain copy": plain_copy,
     "allgather": allgather,
     "Orbax": orbax,
 }
@@ -174,6 +174,8 @@ def trial(contender, tree, move, repeats, folder):
     plan = meshift.schedule
     if contender == "raw TCP":
         run = RawTcp(plan(numbered(shapes, sources, 0), targets).traffic)
+    elif contender == "plain copy":
+        run = plain_copy(sum(4 * math.prod(shape) for shape in shapes))
     else:
         run = CONTENDERS[contender](targets, folder)
     seconds, peaks = [], []

@@ -25,19 +25,22 @@ def kill_group(pgid):
         os.killpg(pgid, signal.SIGKILL)
 
 
-def run_world(function, *args, processes=2, devices=2, deadline=240, may_die=()):
+def run_world(function, *args, processes=2, devices=2, deadline=240, may_die=(), network=None):
     """Calls a module-level `function(*args)` in each process and returns the results by rank.
 
     Arguments and results are JSON. Ranks in `may_die` may end without a result, and give None.
+    With a `network` from tests.namespaces, each process runs on its own host of it.
     Every process gets SIGKILL at the deadline, or as soon as one fails.
     """
-    call = [function.__module__, function.__name__, args, free_port(), processes, devices]
+    address = f"{network.address(0) if network else '127.0.0.1'}:{free_port()}"
+    call = [function.__module__, function.__name__, args, address, processes, devices]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         results = [Path(folder, f"{rank}.json") for rank in range(processes)]
         children = []
         for rank, result in enumerate(results):
+            command = [sys.executable, "-m", __name__, json.dumps([*call, rank, str(result)])]
             child = subprocess.Popen(
-                [sys.executable, "-m", __name__, json.dumps([*call, rank, str(result)])],
+                [*network.prefix(rank), *command] if network else command,
                 cwd=ROOT,
                 stdout=stack.enter_context(result.with_suffix(".log").open("w")),
                 stderr=subprocess.STDOUT,
@@ -57,17 +60,17 @@ def run_world(function, *args, processes=2, devices=2, deadline=240, may_die=())
         return [json.loads(path.read_text()) if path.exists() else None for path in results]
 
 
-def _member(module, name, args, port, processes, devices, rank, result):
+def _member(module, name, args, address, processes, devices, rank, result):
     import jax
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", devices)
     jax.distributed.initialize(
-        f"127.0.0.1:{port}",
+        address,
         processes,
         rank,
         cluster_detection_method="deactivate",
-        coordinator_bind_address=f"127.0.0.1:{port}",
+        coordinator_bind_address=address,
     )
     value = getattr(importlib.import_module(module), name)(*args)
     Path(result + ".part").write_text(json.dumps(value))

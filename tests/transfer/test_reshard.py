@@ -1,6 +1,7 @@
 """The whole one-process suite runs on both paths."""
 
 import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -234,6 +235,8 @@ def test_every_misfit_is_named_and_nothing_is_deleted(reshard):
         (lambda: X, NamedSharding(AbstractMesh((2,), ("x",)), P()), "no devices"),
         (lambda: X, on("x=2", P.UNCONSTRAINED), "unconstrained"),
         (lambda: jax.ShapeDtypeStruct((6,), np.int8), ROWS6, "has no data"),
+        (lambda: SimpleNamespace(w=put(X, ROWS8)), ROWS6, "neither array nor pytree"),
+        (lambda: jax.new_ref(jnp.zeros(6)), ROWS6, "neither array nor pytree"),
         (lambda: np.array([2**40]), on("x=2"), "do not fit int32"),
         (lambda: np.datetime64("2020"), on("x=2"), "no such dtype"),
     ],

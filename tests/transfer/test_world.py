@@ -17,7 +17,8 @@ import pytest
 
 import meshift
 from meshift import LayoutError, PeerError, jax_private, make_mesh
-from meshift.transfer import wire
+from meshift.transfer import agreement, links, wire
+from tests import namespaces
 from tests.transfer.arrays import check, noise, on, put, random_sharding
 from tests.worlds import run_world
 
@@ -57,7 +58,7 @@ def typed_keys_give_the_same_draws(reshard):
     assert all(shard.data == key for shard in one.addressable_shards)
     for shard in many.addressable_shards:
         draw = jax.vmap(jax.random.bits)
-        np.testing.assert_array_equal(draw(shard.data), draw(keys[shard.index]))
+        np.testing.assert_array_equal(draw(shard.data), draw(keys[shard.index[0]]))
 
 
 @case
@@ -174,8 +175,6 @@ def device_path_never_touches_the_host():
 
 
 def stranger_changes_nothing_and_listeners_are_on_loopback():
-    from meshift.transfer import agreement, links
-
     address = links.world(agreement._judge)._server.address
     assert address[0] == "127.0.0.1"
     assert address in [tuple(c.laddr) for c in psutil.Process().net_connections()]
@@ -211,7 +210,18 @@ def failure_during_a_move_leaves_no_stale_bytes():
     check(meshift.reshard(put(X.T, on("x=8", "x")), target), X.T, target)
 
 
+def weight_sync_example_follows_an_unsharded_run():
+    from examples import weight_sync
+
+    losses, weights, expected = weight_sync.main(steps=3), weight_sync.init(), []
+    for _ in range(3 if jax.process_index() >= 2 else 0):
+        weights = jax.jit(weight_sync.train)(weights)
+        expected.append(jax.jit(weight_sync.loss)(weights))
+    np.testing.assert_allclose(losses, expected, rtol=5e-3)
+
+
 ONCE = [
+    weight_sync_example_follows_an_unsharded_run,
     the_wire_carries_what_the_schedule_says,
     device_path_never_touches_the_host,
     stranger_changes_nothing_and_listeners_are_on_loopback,
@@ -272,3 +282,17 @@ def test_silent_and_then_dead_peer_is_named():
     for silent, dead in survivors:
         assert "process 2" in silent
         assert "Lost process 2" in dead
+
+
+def move_between_namespaces():
+    target = on("x=2", None, "x", devices=[2, 1])
+    check(meshift.reshard(put(X, on("x=3", "x")), target), X, target)
+    return links.world(agreement._judge)._server.address[0]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not namespaces.available(), reason="needs root and iproute2")
+def test_hosts_of_a_cluster_find_each_other():
+    with namespaces.network(3) as network:
+        addresses = run_world(move_between_namespaces, processes=3, devices=1, network=network)
+    assert addresses == [network.address(host) for host in range(3)]

@@ -4,6 +4,7 @@ import functools
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, Sharding
@@ -23,10 +24,10 @@ class Holders:
     """
 
     layout: Layout
-    devices: tuple[jax.Device, ...]
+    devices: tuple[Any, ...]
 
     @functools.cached_property
-    def shard_on(self) -> Mapping[jax.Device, int]:
+    def shard_on(self) -> Mapping[Any, int]:
         return dict(zip(self.devices, self.layout.shards, strict=True))
 
     @functools.cached_property

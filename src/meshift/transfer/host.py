@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from meshift.boxes import Box
 from meshift.jax_private import adopt, local_shards
 from meshift.transfer import memory, wire
 from meshift.transfer.cast import cast
@@ -33,7 +34,7 @@ class _Leg(NamedTuple):
     sends: bool
     source: int | None
     window: Window
-    relay: Any
+    relay: Box | None
 
 
 @dataclass(frozen=True)
@@ -148,7 +149,7 @@ def _is_packed(dtype: np.dtype) -> bool:
 def _add_legs(
     streams: Streams, part: _Part, sources: dict[int, np.ndarray], block: np.ndarray
 ) -> None:
-    arrivals = {}
+    arrivals: dict[Box | None, Any] = {}
     for peer, sends, source, place, relay in part.legs:
         if sends and source is not None:
             streams.send(peer, place.of(sources[source], part.bits))

@@ -17,6 +17,7 @@ from meshift.transfer.route import Route, route
 
 _NUMBERS = (bool, int, float, complex)
 _TARGETS = (Sharding, Mesh, AbstractMesh, PartitionSpec, Format)
+_WHOLE = PartitionSpec()
 _MEND_SHAPE = "Shard another dimension, or choose a mesh whose axes divide it."
 
 
@@ -66,10 +67,17 @@ def pair(
     """Flattens the tree and routes its arrays. Other leaves, and those with no target, stay out."""
     flat, treedef = jax.tree_util.tree_flatten_with_path(tree)
     targets = _targets([keys for keys, _ in flat], tree, shardings)
-    leaves, rows, mends = [], [], {}
+    leaves = []
+    rows: list[tuple[str, ...]] = []
+    mends: dict[str, None] = {}
     firsts: dict[tuple[int, Route], Leaf] = {}
     for position, ((keys, value), target) in enumerate(zip(flat, targets, strict=True)):
-        if target is None or not _is_array(value):
+        if target is None:
+            continue
+        if not _is_array(value):
+            if _hides_arrays(value):
+                rows.append((leaf_path(keys), type(value).__name__, "is neither array nor pytree"))
+                mends["Make it one of them, or give it None as its sharding."] = None
             continue
         try:
             leaf = _leaf(position, keys, value, target, cast, dry, devices_per_host)
@@ -92,6 +100,14 @@ def _is_array(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind not in "OSUT"
     return isinstance(value, (jax.Array, jax.ShapeDtypeStruct, *_NUMBERS))
+
+
+def _hides_arrays(value: Any) -> bool:
+    """Whether passing this leaf through would quietly leave data behind."""
+    if isinstance(value, type | np.ndarray | np.generic | np.dtype):
+        return False
+    fields = getattr(value, "__dict__", {}).values()
+    return hasattr(value, "dtype") or any(isinstance(field, jax.Array) for field in fields)
 
 
 def _words(keys: Sequence[Any]) -> tuple[str, ...]:
@@ -164,7 +180,7 @@ def _leaf(
         )
     target = _fitted(value.shape, value.dtype, source, target, dry)
     # An uncommitted array, like a host value, is one that every process makes for itself.
-    own = source is None or not getattr(value, "committed", True)
+    own = source is None or (not getattr(value, "committed", True) and source.num_devices == 1)
     key_impl = None
     if not isinstance(value.dtype, np.dtype):
         if dry:
@@ -211,8 +227,8 @@ def _fitted(
     shape: tuple[int, ...], dtype: Any, source: Sharding | None, target: Any, dry: bool
 ) -> Sharding:
     """The sharding that `target` means for this leaf, which is known to fit."""
-    kept = getattr(source, "spec", PartitionSpec())
-    spec = getattr(target, "spec", kept if isinstance(target, Mesh | AbstractMesh) else ())
+    kept = getattr(source, "spec", _WHOLE)
+    spec = kept if isinstance(target, Mesh | AbstractMesh) else getattr(target, "spec", _WHOLE)
     mesh = getattr(target, "mesh", target)
 
     def misfit(flaw: str, mend: str) -> _Misfit:
@@ -245,5 +261,5 @@ def _fitted(
             raise misfit(f"{size} is not a multiple of {count} {where}", _MEND_SHAPE)
     if target is not mesh:
         return target
-    in_host_memory = source is not None and "host" in (source.memory_kind or "")
-    return NamedSharding(mesh, spec, memory_kind=source.memory_kind if in_host_memory else None)  # type: ignore[union-attr]
+    kind = source.memory_kind if source else None
+    return NamedSharding(mesh, spec, memory_kind=kind if kind and "host" in kind else None)

@@ -93,7 +93,7 @@ def carry_out(
             _check_options(max_bytes, via)
             values, treedef, leaves = pairing()
             _check_platforms(leaves, via)
-        except (LayoutError, InputError) as error:
+        except Exception as error:
             if not alone:
                 agreement.refuse(error, timeout)
             raise

@@ -104,7 +104,7 @@ class Channel:
                 array[...] = stage
 
     def _drain(self, buffers: Iterable[Any], call: Callable[[list[memoryview]], int]) -> None:
-        views = [view for view in map(memoryview, buffers) if view.nbytes]
+        views = [view for buffer in buffers if (view := memoryview(buffer)).nbytes]
         at = 0
         with self._blame():
             while at < len(views):

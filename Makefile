@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Byte-compiling every installed package takes longer than the rest of the install.
+INSTALL = $(VENV)/bin/python -m pip install --quiet --no-compile
+
+.PHONY: demo test test-slow lint docs
+
+demo: $(VENV)/.demo
+	$(VENV)/bin/meshift demo
+
+test: $(VENV)/.test
+	$(VENV)/bin/pytest -n 2 --dist loadfile $(TESTS)
+
+test-slow: $(VENV)/.peers
+	$(VENV)/bin/pytest -m slow $(TESTS)
+
+lint: $(VENV)/.tools
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+docs: $(VENV)/.tools
+	$(VENV)/bin/mkdocs build --strict --quiet
+
+$(VENV)/.made:
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) 'pip>=25.1'
+	touch $@
+
+$(VENV)/.demo: pyproject.toml | $(VENV)/.made
+	$(INSTALL) --editable '.[train]'
+	touch $@
+
+$(VENV)/.test: pyproject.toml | $(VENV)/.made
+	$(INSTALL) --editable '.[all]' --group test
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.test
+	$(INSTALL) --group lint --group docs
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.test
+	$(INSTALL) --group peers
+	touch $@
