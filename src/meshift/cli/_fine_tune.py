@@ -1,0 +1,37 @@
+"""Runs a fine-tune for `meshift train` and `meshift demo`, and leaves its page however it ends."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+from meshift.cli._progress import Display
+from meshift.elastic import Result
+from meshift.errors import MeshiftError
+from meshift.report.run_files import write_report
+from meshift.train.job import Job
+from meshift.train.record import Event, Listener, Record
+
+
+def fine_tune(job: Job, display: Display, *listeners: Listener) -> Result:
+    record = Record(job.settings, job.plan)
+
+    def on_event(event: Event) -> None:
+        for listener in (display, record, *listeners):
+            listener(event)
+
+    for note in job.notes:
+        display.say(f"warning: {note}")
+    try:
+        with contextlib.closing(display), contextlib.closing(record):
+            return job.run(on_event)
+    finally:
+        if record.began:
+            _leave_page(Path(job.settings.out))
+
+
+def _leave_page(out: Path) -> None:
+    # A page that cannot be written must not hide why the job ended.
+    try:
+        write_report([out])
+    except (MeshiftError, OSError) as error:
+        print(f"warning: the run's page was not written: {error}", file=sys.stderr)

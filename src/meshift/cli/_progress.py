@@ -1,0 +1,89 @@
+"""A fine-tune's events on the terminal: a bar, or plain lines where output goes to a file."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from meshift.notation import bytes_text, counted
+from meshift.train.record import Event, tokens_a_second
+from meshift.train.settings import Settings
+
+_MOST_STEP_LINES = 200
+_REASONS = {"host_lost": "host lost", "host_joined": "host joined"}
+_FATES = {"silent": "fell silent", "notice": "was given notice"}
+
+
+class Display:
+    def __init__(self, settings: Settings, step_lines: int = _MOST_STEP_LINES) -> None:
+        self._settings, self._steps = settings, settings.steps or 1
+        self._every = -(-self._steps // step_lines)
+        # Names and messages hold the user's text, which must not be read as markup.
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar = Progress(
+            BarColumn(bar_width=None),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}", markup=False),
+            TimeRemainingColumn(elapsed_when_finished=True),
+            console=self._console,
+            refresh_per_second=4,
+        )
+        self._task = self._bar.add_task("starting hosts and compiling", total=self._steps)
+
+    def __call__(self, event: Event) -> None:
+        if event["event"] == "start" and self._console.is_terminal:
+            self._bar.start()
+        if event["event"] == "step":
+            self._step(event)
+        elif line := describe(event):
+            self.say(line)
+
+    def say(self, line: str) -> None:
+        self._console.print(line)
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def _step(self, event: Event) -> None:
+        step, speed = event["step"], tokens_a_second(self._settings, event)
+        text = f"loss {event['loss']:.4f}  {event['mesh']}  {speed:,.0f} tokens/s"
+        if self._console.is_terminal:
+            self._bar.update(self._task, completed=step + 1, description=text)
+        elif step % self._every == 0 or step + 1 == self._steps:
+            self.say(f"step {step}: {text}")
+
+
+def describe(event: Event) -> str:
+    """A line for an event that the user should hear of, and no text for the rest."""
+    at = f"step {event.get('step')}:"
+    match event["event"]:
+        case "world" if event["source"] != "snapshot":
+            source = "the model" if event["source"] == "init" else "a checkpoint"
+            devices = counted(event["devices"], f"{event['platform']} device")
+            hosts = counted(len(event["hosts"]), "host")
+            return f"{at} from {source}, on {event['mesh']} ({hosts}, {devices})"
+        case "remesh":
+            reason = _REASONS.get(event["reason"], event["reason"])
+            return f"{at} mesh {event['from']} -> {event['to']} ({reason}): {cost(event)}"
+        case "host_lost":
+            return f"host {event['host']} {_FATES.get(event['cause'], event['cause'])}"
+        case "waiting":
+            return f"{at} waiting with {event['hosts']} of {counted(event['min_hosts'], 'host')}"
+        case "eval":
+            return f"{at} held-out loss {_number(event['metrics']['held_out_loss'])}"
+        case "checkpoint":
+            return f"{at} saved {event['path']}"
+        case "warning":
+            return f"warning: {event['message']}"
+    return ""
+
+
+def cost(remesh: Event) -> str:
+    text = f"paused {remesh['pause_s']:.2f} s, moved {bytes_text(remesh['bytes_moved'])}"
+    lost = remesh.get("steps_lost")
+    return f"{text}, {counted(lost, 'step')} to run again" if lost else text
+
+
+def _number(value: Any) -> str:
+    return "not finite" if value is None else f"{value:.4f}"

@@ -1,0 +1,65 @@
+"""`meshift train`. Its flags are the fields of `Settings`."""
+
+import dataclasses
+import inspect
+import os
+import typing
+from typing import Annotated, Any
+
+import typer
+
+from meshift.train import config_file
+from meshift.train.settings import FIELDS, key, parse, settle
+
+_Config = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE",
+        help="Settings in TOML, under the names of these flags. Flags win.",
+        rich_help_panel="Job",
+    ),
+]
+# What a shell makes of `--data *.txt`: every file but the first arrives as an argument.
+_MoreData = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="FILE")]
+
+
+def command(more_data: _MoreData = None, config: _Config = None, **flags: Any) -> None:
+    """Fine-tune a Hugging Face model, through changes of mesh and the loss of hosts."""
+    if more_data and not flags["data"]:
+        raise typer.BadParameter(f"{more_data[0]!r} follows no flag. Name data with --data.")
+    flags["data"] = [*(flags["data"] or ()), *(more_data or ())]
+    given = {name: value for name, value in flags.items() if value not in (None, [])}
+    settings = settle((config_file.read(config) if config else {}) | parse(given))
+
+    from meshift.cli._fine_tune import fine_tune
+    from meshift.cli._progress import Display
+    from meshift.train.job import MODEL_FOLDER, prepare
+
+    job = prepare(settings)
+    if fine_tune(job, Display(job.settings)).losses:
+        model, page = (os.path.join(settings.out, name) for name in (MODEL_FOLDER, "report.html"))
+        typer.echo(f"Wrote the model to {model} and the run's page to {page}")
+
+
+def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    """A flag that is None unless given. Values arrive as text, for `parse` to check."""
+    name, about = f"--{key(field.name)}", field.metadata
+    kind: Any = list[str] if typing.get_origin(field.type) is tuple else str
+    default = "" if field.default in (None, (), dataclasses.MISSING) else str(field.default)
+    if field.type is bool:
+        name, kind, default = f"{name}/--no-{name[2:]}", bool, "on" if field.default else ""
+    option = typer.Option(
+        name,
+        metavar=about["metavar"] or None,
+        help=about["help"] + (default and f" By default {default}."),
+        show_default=False,
+        rich_help_panel=about["group"],
+    )
+    annotation = Annotated[kind | None, option]
+    return inspect.Parameter(
+        field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+_own = list(inspect.signature(command).parameters.values())[:-1]
+command.__signature__ = inspect.Signature([*_own, *map(_flag, FIELDS.values())])  # type: ignore[attr-defined]

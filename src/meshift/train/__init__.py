@@ -1,0 +1,1 @@
+"""The fine-tune behind `meshift train`, built on `meshift.elastic.run`. Internal."""

@@ -1,0 +1,62 @@
+"""Settings as TOML: what `--config` reads, and what a run stores."""
+
+import json
+import os
+import tomllib
+from typing import Any
+
+from meshift.errors import InputError
+from meshift.notation import bytes_text
+from meshift.train.settings import FIELDS, Settings, key, parse
+
+VERSION = 1
+LARGEST_FILE = 2**20
+# These describe one start of one process, not the run.
+_NOT_STORED = ("resume", "process_id")
+
+
+def read(path: str) -> dict[str, Any]:
+    """The checked values of the settings that a file holds."""
+    table: dict[str, Any] = {}
+    for written, value in _table(path).items():
+        name = written.strip().lower().lstrip("-").replace("-", "_")
+        if name.startswith("no_") and name[3:] in FIELDS and isinstance(value, bool):
+            name, value = name[3:], not value
+        if name in table:
+            raise InputError(f"{path} sets {key(name)} twice, in two spellings. Keep one.")
+        if isinstance(value, dict) and name not in FIELDS:
+            raise InputError(f"{path} has a table [{written}]. Put every setting at the top level.")
+        table[name] = value
+    version = table.pop("version", VERSION)
+    if type(version) is not int or not 1 <= version <= VERSION:
+        raise InputError(
+            f"{path} has version {version!r}, and this meshift reads version {VERSION}."
+            " Upgrade meshift if the file is newer."
+        )
+    return parse(table, path)
+
+
+def _table(path: str) -> dict[str, Any]:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            if len(raw := file.read(LARGEST_FILE + 1)) <= LARGEST_FILE:
+                return tomllib.loads(raw.decode("utf-8-sig"))
+        cause = f"it is over {bytes_text(LARGEST_FILE)}. Name many data files by a glob"
+    except OSError as error:
+        cause = str(error.strerror)
+    except UnicodeDecodeError:
+        cause = "it is not UTF-8 text. Save it as UTF-8"
+    except (ValueError, RecursionError) as error:
+        cause = f'it is not TOML: {error}. Write lines such as steps = 12 and mesh = "fsdp=4"'
+    raise InputError(f"Cannot read config {path}: {cause}.")
+
+
+def dumps(settings: Settings) -> str:
+    """Every setting that has a value, defaults too, so that a later default changes nothing."""
+    lines = [f"version = {VERSION}"]
+    for name in FIELDS:
+        if (value := getattr(settings, name)) is not None and name not in _NOT_STORED:
+            # These values read the same in JSON and TOML, but for DEL.
+            text = json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+            lines.append(f"{key(name)} = {text}")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,183 @@
+"""A fine-tune, checked and ready: the functions that `meshift.elastic.run` calls."""
+
+import dataclasses
+import functools
+import hashlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from meshift import elastic
+from meshift.data import Batches, PackedRows, tokenize
+from meshift.errors import InputError, LayoutError, suggestion
+from meshift.models import Model, open_model
+from meshift.models.axes import COLUMNS, MESH_AXES, ROWS
+from meshift.models.export import export
+from meshift.models.load import find_weights, load_params
+from meshift.notation import mesh_text
+from meshift.plan import Plan
+from meshift.train.settings import Settings
+from meshift.train.step import PRNG, Rows, State, first_state, loss_and_count, train_step
+
+MODEL_FOLDER = "model"
+_DEFAULT_SEQ = 128
+# Settings that `elastic.run` takes under the same name.
+_PASSED_ON = (
+    *("out", "steps", "resume", "mesh", "remesh", "evaluate_every"),
+    *("hosts", "devices_per_host", "ray", "coordinator", "process_id"),
+    *("min_hosts", "host_timeout", "step_timeout"),
+    *("snapshot_every", "snapshot_copies", "checkpoint_every", "keep_checkpoints"),
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """Its methods, but for `run`, are called on the workers.
+
+    Attributes:
+        settings: With `steps` and `seq` filled in, and every path absolute.
+        identity: What a resumed run must share with the first.
+        notes: Warnings for the user.
+    """
+
+    settings: Settings
+    model: Model
+    plan: Plan
+    batches: Batches
+    held_out: Batches | None
+    identity: dict[str, Any]
+    notes: tuple[str, ...]
+
+    def run(self, on_event: Callable[[dict[str, Any]], object] | None = None) -> elastic.Result:
+        given = {name: getattr(self.settings, name) for name in _PASSED_ON}
+        return elastic.run(
+            self.zeros,
+            self.plan,
+            self.step,
+            self.batch,
+            load=self.load,
+            evaluate=functools.partial(self.evaluate, self.held_out) if self.held_out else None,
+            finish=self.finish,
+            on_event=on_event,
+            identity=self.identity,
+            **{name: value for name, value in given.items() if value is not None},
+        )
+
+    def zeros(self) -> State:
+        return first_state(jax.tree.map(jnp.zeros_like, self.model.shapes()))
+
+    def load(self, like: State) -> State:
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, like["optimizer"])
+        optimizer = jax.jit(lambda: self.zeros()["optimizer"], out_shardings=shardings)()
+        return {"params": load_params(self.model, like["params"]), "optimizer": optimizer}
+
+    def step(self, state: State, rows: Rows) -> tuple[State, Any]:
+        return train_step(self.model.config, self.settings, state, rows)
+
+    def batch(self, at: int, mesh: Mesh) -> Rows:
+        return self.batches.at(at, row_sharding(mesh)).rows
+
+    def evaluate(self, batches: Batches, state: State, mesh: Mesh) -> dict[str, float]:
+        total = count = 0.0
+        for at in range(batches.steps or 0):
+            rows = batches.at(at, row_sharding(mesh)).rows
+            loss, tokens = loss_and_count(self.model.config, self.settings, state["params"], rows)
+            total, count = total + float(loss), count + float(tokens)
+        return {"held_out_loss": total / max(count, 1)}
+
+    def finish(self, state: State, mesh: Mesh) -> None:
+        export(self.model, state["params"], mesh, Path(self.settings.out, MODEL_FOLDER))
+
+
+def row_sharding(mesh: Mesh) -> NamedSharding:
+    """How a batch lies on a mesh. Refuses an axis that would only repeat the same work."""
+    for axis in mesh.axis_names:
+        if axis not in MESH_AXES:
+            raise LayoutError(
+                f"Mesh {mesh_text(mesh.shape)} has an axis {axis!r}, which is not one of"
+                f" {', '.join(MESH_AXES)}.{suggestion(axis.lower(), MESH_AXES)}"
+            )
+    dims = (tuple(axis for axis in axes if axis in mesh.shape) or None for axes in (ROWS, COLUMNS))
+    return NamedSharding(mesh, PartitionSpec(*dims))
+
+
+def prepare(settings: Settings) -> Job:
+    """Checks the model, the plan and the data, cheapest first. Uses no device, writes no run."""
+    out = Path(settings.out).expanduser().absolute()
+    if not settings.resume and os.path.lexists(out / MODEL_FOLDER):
+        raise InputError(
+            f"{settings.out} already holds a run or a model. Name another folder with --out,"
+            " or go on with --resume."
+        )
+    plan_file = settings.plan and _absolute(settings.plan)
+    plan = Plan.load(plan_file) if plan_file else None
+    model = open_model(settings.model)
+    limit = model.config.max_positions
+    seq = settings.seq or min(_DEFAULT_SEQ, limit)
+    if seq > limit:
+        raise InputError(f"--seq {seq} is more than the {limit} positions that the model has.")
+    rows = _rows(settings, model, seq)
+    find_weights(model)
+
+    identity = {
+        "model": hashlib.sha256(repr(model.config.tensors()).encode()).hexdigest()[:32],
+        "data": rows.tokens.fingerprint,
+        "seq": seq,
+        **{name: getattr(settings, name) for name in ("batch", "seed", "shuffle", "held_out")},
+    }
+    held_out, parts = None, settings.accumulate
+    if settings.held_out:
+        rows, last = rows.hold_out(settings.held_out)
+        held_out = Batches(last, settings.batch, shuffle=False, epochs=1, multiple=parts)
+    batches = Batches(
+        rows, settings.batch, seed=settings.seed, shuffle=settings.shuffle, multiple=parts
+    )
+    settings = dataclasses.replace(
+        settings,
+        model=model.source.name,
+        data=tuple(map(_absolute, settings.data)),
+        plan=plan_file,
+        out=str(out),
+        seq=seq,
+        steps=settings.steps or -(-len(rows) // settings.batch),
+    )
+    return Job(settings, model, plan or model.plan(), batches, held_out, identity, _notes(settings))
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _rows(settings: Settings, model: Model, seq: int) -> PackedRows:
+    tokenizer = model.source.file(
+        "tokenizer.json", "Save its tokenizer beside it, with transformers' save_pretrained."
+    )
+    tokens = tokenize(
+        settings.data, tokenizer, end_of_text=model.end_of_text(), text_field=settings.text_field
+    )
+    size = model.config.vocab_size
+    # A tokenizer may know added tokens that the model lacks, which is harmless until one occurs.
+    if tokens.vocab_size > size and (largest := int(tokens.ids.max())) >= size:
+        raise InputError(
+            f"The data holds token {largest}, but the model's vocab_size is {size}."
+            " Give the model its own tokenizer, or resize its embeddings."
+        )
+    return PackedRows(tokens, seq)
+
+
+def _notes(settings: Settings) -> tuple[str, ...]:
+    notes = []
+    if settings.dropout and (chosen := jax.config.jax_default_prng_impl) != PRNG:
+        notes.append(
+            f"JAX's default PRNG is {chosen}, whose draws follow the mesh. Dropout uses"
+            f" {PRNG} instead, so that its masks are the same on any mesh."
+        )
+    if settings.steps and settings.warmup >= settings.steps:
+        notes.append(f"The job ends within --warmup {settings.warmup}, before it reaches --lr.")
+    return tuple(notes)

@@ -1,0 +1,111 @@
+"""What a fine-tune keeps beside its events: its config, its plan and its metrics."""
+
+import contextlib
+import functools
+import importlib
+import itertools
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from meshift.errors import InputError
+from meshift.extras import needs
+from meshift.plan import Plan
+from meshift.train import config_file
+from meshift.train.settings import Settings
+
+Event = dict[str, Any]
+Listener = Callable[[Event], object]
+
+
+class Record:
+    """Listens to a job. It writes nothing until the state is loaded: a refusal leaves no file."""
+
+    def __init__(self, settings: Settings, plan: Plan) -> None:
+        self._settings, self._plan = settings, plan
+        self._callback = _callback(settings.callback) if settings.callback else None
+        self._board_class = self._board = None
+        self.began = False
+        if settings.tensorboard:
+            with needs("tensorboard"):
+                from tensorboardX import SummaryWriter
+
+            self._board_class = SummaryWriter
+
+    def __call__(self, event: Event) -> None:
+        if event["event"] == "world" and not self.began:
+            self._begin()
+        if self._board:
+            self._plot(self._board, event)
+        if self._callback:
+            self._callback(event)
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+
+    def _begin(self) -> None:
+        self.began, out = True, Path(self._settings.out)
+        _store(out / "config.toml", config_file.dumps(self._settings))
+        _store(out / "plan.toml", self._plan.dumps())
+        if self._board_class:
+            self._board = self._board_class(str(out / "tensorboard"), flush_secs=10)
+
+    def _plot(self, board: Any, event: Event) -> None:
+        if event["event"] == "step":
+            speed = tokens_a_second(self._settings, event)
+            scalars = {"loss": event["loss"], "tokens_per_second": speed, **event["metrics"]}
+        elif event["event"] == "eval":
+            scalars = event["metrics"]
+        elif event["event"] == "remesh":
+            scalars = {name: event.get(name) for name in ("pause_s", "bytes_moved", "hosts")}
+        else:
+            return
+        for name, value in scalars.items():
+            if value is not None:
+                board.add_scalar(f"{event['event']}/{name}", value, event["step"], event["time"])
+
+
+def tokens_a_second(settings: Settings, step: Event) -> float:
+    return settings.batch * (settings.seq or 0) / max(step["seconds"], 1e-9)
+
+
+def _store(path: Path, text: str) -> None:
+    """Writes a file. Another text already there moves to `name.1.toml`, `name.2.toml` and so on."""
+    data = text.encode(errors="replace")
+    if path.exists():
+        if path.read_bytes() == data:
+            return
+        numbered = (path.with_suffix(f".{n}{path.suffix}") for n in itertools.count(1))
+        path.rename(next(free for free in numbered if not free.exists()))
+    path.write_bytes(data)
+
+
+def _callback(text: str) -> Listener:
+    module, _, name = text.partition(":")
+    if not module or not name:
+        raise InputError(f"Cannot read --callback {text}. Write MODULE:FUNCTION, as in hooks:log.")
+    # As `python -m` would, but last, so that a file here cannot stand in for a library.
+    sys.path.append(os.getcwd())
+    with _blamed_on(text, "cannot be imported"):
+        found = importlib.import_module(module.removesuffix(".py"))
+        function: Any = functools.reduce(getattr, name.split("."), found)
+    if not callable(function):
+        raise InputError(f"--callback {text} is a {type(function).__name__}, not a function.")
+
+    def listen(event: Event) -> None:
+        with _blamed_on(text, f"failed on a {event['event']} event"):
+            function(event)
+
+    return listen
+
+
+@contextlib.contextmanager
+def _blamed_on(callback: str, what: str) -> Any:
+    try:
+        yield
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f"--callback {callback} {what}: {cause}") from error

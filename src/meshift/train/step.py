@@ -1,0 +1,108 @@
+"""One step of the fine-tune, and its state. Pure functions on the mesh of the context."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from meshift.extras import needs
+from meshift.models import Model
+from meshift.models.architecture import Architecture
+from meshift.models.axes import COLUMNS, ROWS, place
+from meshift.models.decoder import summed_loss
+from meshift.models.layers import Dropout, Params, Pass
+from meshift.notation import leaf_path
+from meshift.train.settings import Settings
+
+with needs("train"):
+    import optax
+
+# `params` and `optimizer`. No setting changes its shape, so a run resumes under any settings.
+State = dict[str, Any]
+Rows = dict[str, jax.Array]
+
+# Other generators draw by device, so their masks would change with the mesh.
+PRNG = "threefry2x32"
+
+
+def first_state(params: Params) -> State:
+    return {"params": params, "optimizer": optax.scale_by_adam().init(params)}
+
+
+def state_shapes(model: Model) -> State:
+    return jax.eval_shape(first_state, model.shapes())
+
+
+def learning_rate(settings: Settings, step: jax.Array) -> jax.Array:
+    """The schedules of transformers: 0 at step 0 of a warm-up, and again after the last step."""
+    after = (step - settings.warmup) / max((settings.steps or 0) - settings.warmup, 1)
+    falling = {"constant": 1.0, "linear": 1 - after, "cosine": (1 + jnp.cos(jnp.pi * after)) / 2}
+    rising = step / max(settings.warmup, 1)
+    return settings.lr * jnp.where(step < settings.warmup, rising, falling[settings.decay])
+
+
+def train_step(
+    config: Architecture, settings: Settings, state: State, rows: Rows
+) -> tuple[State, dict[str, jax.Array]]:
+    params, step = state["params"], state["optimizer"].count
+    # Divided once, by the whole batch's count: microbatches differ in how many tokens count.
+    rows = rows | {"weights": rows["weights"] / jnp.maximum(rows["weights"].sum(), 1)}
+    key = jax.random.fold_in(jax.random.key(jnp.uint32(settings.seed), impl=PRNG), step)
+    with_gradients = jax.value_and_grad(functools.partial(_loss, config, settings, key))
+    loss, gradients = _sum_over_microbatches(with_gradients, params, rows, settings)
+
+    metrics = {"loss": loss, "lr": learning_rate(settings, step)}
+    if settings.clip:
+        metrics["gradient_norm"] = optax.tree.norm(gradients)
+        shrink = jnp.minimum(settings.clip / metrics["gradient_norm"], 1)
+        gradients = optax.tree.scale(shrink, gradients)
+    adam = optax.scale_by_adam(settings.beta1, settings.beta2, settings.eps)
+    directions, optimizer = adam.update(gradients, state["optimizer"])
+
+    def descend(path: Any, param: jax.Array, direction: jax.Array) -> jax.Array:
+        if settings.weight_decay and not leaf_path(path).endswith(("norm/weight", "bias")):
+            direction += settings.weight_decay * param
+        return param - metrics["lr"] * direction
+
+    params = jax.tree.map_with_path(descend, params, directions)
+    return {"params": params, "optimizer": optimizer}, metrics
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def loss_and_count(
+    config: Architecture, settings: Settings, params: Params, rows: Rows
+) -> tuple[jax.Array, jax.Array]:
+    """The summed loss without dropout, and how many tokens it is over."""
+    loss = functools.partial(_loss, config, settings, None)
+    return _sum_over_microbatches(loss, params, rows, settings), rows["weights"].sum()
+
+
+def _loss(
+    config: Architecture, settings: Settings, key: jax.Array | None, params: Params, rows: Rows
+) -> jax.Array:
+    dropout, length = Dropout(), rows["inputs"].shape[1]
+    if key is not None:
+        dropout = Dropout.of_tokens(settings.dropout, key, rows["numbers"], length)
+    run = Pass(rows["positions"], rows["segment_ids"], jnp.dtype(settings.dtype), dropout)
+    return summed_loss(config, params, rows, run, remat=settings.remat)
+
+
+def _sum_over_microbatches(function: Any, params: Params, rows: Rows, settings: Settings) -> Any:
+    parts = settings.accumulate
+    rows = rows | {"numbers": jnp.arange(len(rows["inputs"]))}
+    # Accelerators round the inputs of a float32 product unless told not to.
+    with jax.default_matmul_precision("highest" if settings.dtype == "float32" else None):
+        if parts == 1:
+            return function(params, rows)
+
+        def deal(x: jax.Array) -> jax.Array:
+            # Row r goes to microbatch r % parts, so that every row stays on its device.
+            return place(x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), (), ROWS, COLUMNS)
+
+        def add(total: Any, part: Rows) -> tuple[Any, None]:
+            return optax.tree.add(total, function(params, part)), None
+
+        dealt = jax.tree.map(deal, rows)
+        shapes = jax.eval_shape(function, params, jax.tree.map(lambda x: x[0], dealt))
+        return jax.lax.scan(add, optax.tree.zeros_like(shapes), dealt)[0]
