@@ -1,5 +1,6 @@
 """A job small enough to run often, and its losses worked out in NumPy."""
 
+import os
 import time
 
 import numpy as np
@@ -17,7 +18,8 @@ def rows(step):
     return np.random.default_rng(step + 1).normal(size=(ROWS, WIDTH)).astype("f4")
 
 
-def expected_losses(steps):
+def expected(steps):
+    """The loss of each step, and the weights after the last."""
     params, losses = weights(), []
     speed = {name: np.zeros_like(value) for name, value in params.items()}
     for step in range(steps):
@@ -30,7 +32,7 @@ def expected_losses(steps):
         for name in params:
             speed[name] = DECAY * speed[name] + grads[name]
             params[name] = params[name] - RATE * speed[name]
-    return losses
+    return losses, params
 
 
 def init():
@@ -80,3 +82,35 @@ def paced(seconds):
         return rows(step)
 
     return batch
+
+
+def troubled(kind, at):
+    """Batches that go wrong at one step."""
+
+    def batch(step, mesh):
+        if step == at and kind == "raise":
+            raise KeyError("no such shard")
+        if step == at and kind == "exit":
+            os._exit(7)
+        if step == at and kind == "exhaust":
+            np.empty(1 << 60, np.uint8)
+        if step == at and kind == "stick":
+            time.sleep(600)
+        return rows(step) * (np.nan if step == at and kind == "nan" else 1)
+
+    return batch
+
+
+def evaluate(state, mesh):
+    return {"count": state["count"] + 0}
+
+
+def finish(state, mesh):
+    """Gathers a leaf on the first device, which takes every host."""
+    import jax
+
+    import meshift
+
+    first = jax.NamedSharding(meshift.make_mesh("all=1"), jax.P())
+    up = meshift.reshard(state["params"]["up"], first)
+    return np.asarray(up).tolist() if jax.process_index() == 0 else None

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from meshift.extras import needs
 
@@ -39,9 +40,16 @@ def save(
     path: str, name: str, paths: Sequence[Sequence[str]], leaves: Sequence[jax.Array]
 ) -> Callable[[], None]:
     """Starts a checkpoint, after which the leaves may be donated. Returns the wait for its end."""
-    checkpointer = _checkpointer(name)
-    checkpointer.save(path, args=ocp.args.StandardSave(_nested(paths, leaves)))
+    checkpointer, savable = _checkpointer(name), [_savable(leaf) for leaf in leaves]
+    checkpointer.save(path, args=ocp.args.StandardSave(_nested(paths, savable)))
     return checkpointer.close
+
+
+def _savable(leaf: jax.Array) -> jax.Array | np.ndarray:
+    """Orbax refuses an array that one host of many holds alone, but has that host write NumPy's."""
+    if jax.process_count() == 1 or any(d.process_index for d in leaf.sharding.device_set):
+        return leaf
+    return np.zeros(leaf.shape, leaf.dtype) if jax.process_index() else np.asarray(leaf)
 
 
 def restore(

@@ -70,7 +70,7 @@ def status(run: str | os.PathLike[str]) -> Status:
             _ask_job(run, ask="nothing")
         except (InputError, OSError):
             now["state"] = "unreachable"
-    return Status(**now, hosts=tuple(hosts.values()))
+    return Status(**now, hosts=tuple(hosts[host] for host in sorted(hosts)))
 
 
 def join(run: str | os.PathLike[str], *, wait: bool = True) -> int:

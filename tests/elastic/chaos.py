@@ -1,0 +1,244 @@
+"""Seeded faults against the tiny job: `python -m tests.elastic.chaos --faults 100 --seed 0`.
+
+A round is one job. It survives a fault if it trains on afterwards, and at its end every loss
+must be NumPy's, no step skipped, its checkpoint right, and nothing of it left running.
+"""
+
+import argparse
+import collections
+import contextlib
+import os
+import random
+import resource
+import signal
+import subprocess
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import psutil
+
+from meshift import elastic
+from tests.elastic.jobs import Job, assert_checkpoint_is_right, assert_undisturbed
+
+HOSTS = 3
+OPTIONS = {"hosts": HOSTS, "devices_per_host": 1, "snapshot_every": 2, "host_timeout": 6}
+
+
+class Round:
+    """Each fault is a method, which first adds the hosts that it needs."""
+
+    def __init__(self, job, random, disk):
+        self.job, self.random, self.disk = job, random, disk
+
+    def pick(self, count=1):
+        return self.random.sample(sorted(self.job.hosts()), count)
+
+    def trains_on(self):
+        """Waits for steps on a world of exactly the hosts that are there."""
+
+        def steady():
+            worlds, hosts = self.job.events("world"), self.job.hosts()
+            if not worlds or set(worlds[-1]["hosts"]) != set(hosts):
+                return False
+            return (
+                sum(e["time"] > max(since, worlds[-1]["time"]) for e in self.job.events("step")) > 2
+            )
+
+        since = time.time()
+        self.job.until(steady, "training", pause=0.3)
+
+    def has_hosts(self, count):
+        if (have := len(self.job.hosts())) < count:
+            for host in [elastic.join(self.job.out, wait=False) for _ in range(HOSTS - have)]:
+                self.job.wait("host_up", host=host)
+            self.trains_on()
+
+    def kill(self, *hosts, how=signal.SIGKILL):
+        self.job.hit(*hosts, how=how)
+        for host in hosts:
+            self.job.until(lambda host=host: host not in self.job.hosts(), f"loss of host {host}")
+
+    def members(self, host):
+        keeper = psutil.Process(self.job.hosts()[host])
+        return [keeper, *sorted(keeper.children(), key=psutil.Process.create_time)]
+
+    def recovered_from(self, source, after):
+        event = self.job.wait("remesh", after=after)
+        assert event["source"] == source, event
+        return event
+
+    def is_covered(self):
+        """Waits for a snapshot of the present world, which one loss cannot destroy."""
+        return self.job.wait("snapshot", after=self.job.events("world")[-1]["time"])["time"]
+
+    def in_step(self):
+        self.has_hosts(2)
+        since = self.is_covered()
+        time.sleep(self.random.uniform(0, 0.2))
+        self.kill(*self.pick())
+        self.recovered_from("snapshot", since)
+
+    def in_snapshot(self):
+        # With its keeper stopped, a host trains on until a snapshot is half made.
+        self.has_hosts(2)
+        since, (host,) = self.is_covered(), self.pick()
+        self.members(host)[0].suspend()
+        time.sleep(1)
+        self.kill(host)
+        self.recovered_from("snapshot", since)
+
+    def in_recovery(self):
+        self.has_hosts(3)
+        first, second = self.pick(2)
+        self.kill(first)
+        time.sleep(self.random.uniform(0, 0.5))
+        self.kill(second)
+
+    def in_checkpoint(self):
+        self.has_hosts(2)
+        folder = self.job.out / "checkpoints"
+        self.job.until(lambda: any(folder.glob(".partial-*/*tmp*")), "checkpoint", pause=0.005)
+        time.sleep(self.random.uniform(0, 0.1))
+        self.kill(*self.pick())
+
+    def in_start_up(self):
+        host = elastic.join(self.job.out, wait=False)
+        self.job.wait("host_up", host=host)
+        time.sleep(self.random.uniform(0, 3))
+        self.kill(host)
+
+    def two_at_once(self):
+        self.has_hosts(3)
+        self.kill(*self.pick(2))
+
+    def sigstop(self):
+        self.has_hosts(2)
+        since = self.is_covered()
+        self.kill(*self.pick(), how=signal.SIGSTOP)
+        assert self.recovered_from("snapshot", since)["detect_s"] > 5
+
+    def notice(self):
+        self.has_hosts(2)
+        since = self.is_covered()
+        self.kill(*self.pick(), how=signal.SIGTERM)
+        assert self.recovered_from("snapshot", since)["steps_lost"] == 0
+
+    def worker_alone(self):
+        since = self.is_covered()
+        self.members(*self.pick())[1].send_signal(self.random.choice([9, 11, signal.SIGSTOP]))
+        self.recovered_from("snapshot", since)
+
+    def full_memory(self):
+        # Snapshots are files in memory, so a limit on file size is to them a full /dev/shm.
+        since, worker = time.time(), self.members(*self.pick())[1]
+        limits = worker.rlimit(resource.RLIMIT_FSIZE)
+        worker.rlimit(resource.RLIMIT_FSIZE, (64, limits[1]))
+        self.warned("snapshot", since)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.rlimit(resource.RLIMIT_FSIZE, limits)
+
+    def full_disk(self):
+        # Events cannot be read while the disk is full, so wait out some checkpoints' worth.
+        since, filler = time.time(), self.disk / "filler"
+        with contextlib.suppress(OSError):
+            filler.write_bytes(bytes(DISK_BYTES))
+        time.sleep(8)
+        filler.unlink()
+        self.job.wait("checkpoint", after=time.time())
+        self.warned("checkpoint", since)
+
+    def warned(self, word, since):
+        def found():
+            return any(
+                word in e["message"] for e in self.job.events("warning") if e["time"] > since
+            )
+
+        self.job.until(found, f"warning of a failed {word}", pause=0.2)
+
+
+DISK_BYTES = 16 << 20
+IN_MEMORY = [
+    *("in_step", "in_snapshot", "in_recovery", "in_start_up", "two_at_once"),
+    *("sigstop", "notice", "worker_alone", "full_memory"),
+]
+ON_DISK = ["in_checkpoint", "two_at_once", "full_disk", "in_checkpoint"]
+
+
+@contextlib.contextmanager
+def small_disk(folder):
+    """A file system that can be filled, if this user may mount one."""
+    mount = ["mount", "-t", "tmpfs", "-o", f"size={DISK_BYTES}", "meshift-chaos", folder]
+    mounted = os.geteuid() == 0 and not subprocess.run(mount, capture_output=True).returncode
+    try:
+        yield folder if mounted else None
+    finally:
+        if mounted:
+            subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def play(folder, faults, seed, survived):
+    """One round. Appends each fault to `survived` once the job has trained on after it."""
+    chance, out = random.Random(seed), folder / "disk" / "run"
+    out.parent.mkdir(parents=True)
+    # Workers that expect checkpoints take twice as long to import, so most rounds go without.
+    every = 30 if {"in_checkpoint", "full_disk"} & set(faults) else None
+    options = {**OPTIONS, "checkpoint_every": every, "output": folder / "output.txt"}
+    shared_before = set(Path("/dev/shm").glob("*"))
+    with small_disk(out.parent) as disk, Job(out, patience=240, **options) as job:
+        round_ = Round(job, chance, disk)
+        if faults[0] == "in_start_up":
+            job.wait("host_up", host=(host := chance.randrange(HOSTS)))
+            time.sleep(chance.uniform(0, 3))
+            round_.kill(host)
+        round_.trains_on()
+        for at, fault in enumerate(faults):
+            if fault == "full_disk" and not disk:
+                continue
+            if at or fault != "in_start_up":
+                getattr(round_, fault)()
+            round_.trains_on()
+            survived.append(fault)
+        assert job.end(signal.SIGTERM) == 1 and "Stopped by SIGTERM" in job.output(), job.output()
+        assert_undisturbed(job.events())
+        assert_checkpoint_is_right(out, job.events("step")[-1]["step"] + 1)
+        assert not list((out / "checkpoints").glob(".*"))
+        assert job.leftovers_after(5) == []
+        assert set(Path("/dev/shm").glob("*meshift*")) <= shared_before
+
+
+def rounds(count, seed):
+    """Shuffled rounds with `count` faults in all."""
+    chance = random.Random(seed)
+    for kinds in [IN_MEMORY * 2, ON_DISK] * count:
+        if count > 0:
+            yield chance.sample(kinds, len(kinds))[:count]
+        count -= len(kinds)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    given = parser.parse_args()
+    tally, failed = collections.Counter(), 0
+    for number, faults in enumerate(rounds(given.faults, given.seed)):
+        survived, started = [], time.monotonic()
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                play(Path(folder), faults, f"{given.seed}/{number}", survived)
+                tally.update(survived)
+            except Exception:
+                failed += 1
+                print(f"FAILED after {survived} of {faults}\n{traceback.format_exc()}")
+        print(
+            f"round {number}: {len(survived)} faults, {time.monotonic() - started:.0f} s",
+            flush=True,
+        )
+    print(f"survived {tally.total()} of {given.faults}: {dict(tally)}")
+    raise SystemExit(bool(failed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""What is not a host failure stops the job with its cause."""
+
+import signal
+
+import pytest
+
+from meshift import elastic
+from tests.elastic import tiny
+from tests.elastic.jobs import Job, assert_undisturbed
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        ("nan", "The loss of step 3 is nan"),
+        ("raise", "KeyError: 'no such shard' (in batch, "),
+        ("exhaust", "Out of memory"),
+    ],
+)
+def test_fault_of_the_job_stops_it_at_once(tmp_path, kind, cause):
+    with Job(tmp_path / "run", trouble=[kind, 3]) as job:
+        assert job.end() == 1
+        assert cause in job.output() and "Traceback" not in job.output()
+        assert [event["step"] for event in job.events("step")] == [0, 1, 2]
+        assert cause in job.events("end")[0]["message"]
+        assert job.leftovers() == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [("exit", "exit code 7"), pytest.param("stick", "No step ended", marks=pytest.mark.slow)],
+)
+def test_worker_that_keeps_failing_is_not_replaced_for_ever(tmp_path, kind, cause):
+    limit = {"step_timeout": 3} if kind == "stick" else {}
+    with Job(tmp_path / "run", trouble=[kind, 3], snapshot_every=1, **limit) as job:
+        assert job.end() == 1
+        assert cause in job.output() and "3 times in a row" in job.output()
+        assert [event["source"] for event in job.events("world")] == ["init"] + ["snapshot"] * 2
+        assert_undisturbed(job.events())
+        assert job.leftovers() == []
+
+
+def test_every_mesh_is_checked_before_step_0_and_no_folder_is_left(tmp_path):
+    remesh = {9000: "fsdp=5", 9001: "tensor=7"}
+    with Job(tmp_path / "run", devices_per_host=8, remesh=remesh) as job:
+        assert job.end() == 1
+        assert job.output().startswith("LayoutError: 5 leaves do not fit mesh fsdp=5")
+        assert "params/up" in job.output() and "not fit mesh tensor=7" in job.output()
+    assert not (tmp_path / "run").exists()
+
+
+def test_hosts_exit_when_the_controller_dies(tmp_path):
+    with Job(tmp_path / "run") as job:
+        job.wait("step")
+        job.end(signal.SIGKILL)
+        assert job.leftovers_after(30) == []
+    assert elastic.status(tmp_path / "run").state == "unreachable"
+
+
+def test_job_whose_only_host_dies_ends(tmp_path):
+    with Job(tmp_path / "run") as job:
+        job.hit(job.wait("host_up")["host"])
+        assert job.end() == 1 and "Every host is gone" in job.output()
+
+
+def test_error_in_the_callback_ends_the_job_and_reaches_the_caller(tmp_path):
+    def on_event(event):
+        if event["event"] == "host_up":
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        functions = (tiny.init, tiny.shardings, tiny.step, tiny.paced(0))
+        elastic.run(*functions, steps=2, out=tmp_path / "run", on_event=on_event)
+    assert "in on_event" in elastic.status(tmp_path / "run").message

@@ -1,0 +1,63 @@
+"""Jobs in a world that someone else started."""
+
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from meshift import MeshiftError, elastic
+from meshift.elastic.folder import read_events
+from tests.elastic import tiny
+from tests.elastic.jobs import Job, assert_checkpoint_is_right, assert_undisturbed
+from tests.worlds import free_port, run_world
+
+
+def _three_jobs(out):
+    import jax
+
+    def run(batch, **options):
+        functions = (tiny.init, tiny.shardings, tiny.step, batch)
+        try:
+            return vars(elastic.run(*functions, out=out, finish=tiny.finish, **options))
+        except MeshiftError as error:
+            return str(error)
+
+    first = run(tiny.paced(0), steps=4, mesh="fsdp=4", remesh={1: "fsdp=2"}, checkpoint_every=2)
+    again = run(tiny.paced(0), steps=4)
+    resumed = run(tiny.paced(0), steps=5, mesh="tensor=1", resume=True)
+    failing = tiny.troubled("raise", 7 if jax.process_index() else -1)
+    return first, again, resumed, run(failing, steps=9, mesh="fsdp=2,tensor=2", resume=True)
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    out = tmp_path_factory.mktemp("given") / "run"
+    return out, run_world(_three_jobs, str(out))
+
+
+def test_idle_host_takes_part_in_checkpoints_resume_and_finish(world):
+    out, (first, second) = world
+    assert_undisturbed(list(read_events(Path(out))))
+    assert first[0]["mesh"] == second[0]["mesh"] == "fsdp=2"
+    np.testing.assert_allclose(first[0]["value"], tiny.expected(4)[1]["up"], atol=1e-5)
+    np.testing.assert_allclose(first[2]["value"], tiny.expected(5)[1]["up"], atol=1e-5)
+    assert list(first[2]["losses"]) == ["4"]
+    assert_checkpoint_is_right(out, 4)
+
+
+def test_every_process_hears_of_a_refusal_or_failure(world):
+    for _, again, _, failed in world[1]:
+        assert "already holds a run" in again
+        assert "no such shard" in failed
+
+
+@pytest.mark.slow
+def test_sigterm_to_any_process_saves_and_ends_all(tmp_path):
+    options = {"coordinator": f"127.0.0.1:{free_port()}", "hosts": 2, "devices_per_host": 1}
+    out = tmp_path / "run"
+    with Job(out, process_id=0, **options) as first, Job(out, process_id=1, **options) as second:
+        first.wait("step", step=3)
+        assert (second.end(signal.SIGTERM), first.end()) == (1, 1)
+        assert "Stopped by SIGTERM" in first.output() and "Stopped by SIGTERM" in second.output()
+        assert_checkpoint_is_right(out, first.events("step")[-1]["step"] + 1)
