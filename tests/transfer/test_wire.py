@@ -40,11 +40,11 @@ def test_arrays_arrive_whatever_the_strides_at_either_end(server, kinds):
 
 
 def test_long_rows_arrive(server):
-    sent, got = np.arange(600 * 4096).reshape(600, 4096)[:, :2048], np.zeros((600, 3000), int)
+    sent, got = np.arange(600 * 5000).reshape(600, 5000)[:, :4096], np.zeros((600, 4200), int)
     with pair(server) as (near, far):
         threading.Thread(target=near.send_arrays, args=[[sent]]).start()
-        far.receive_arrays([got[:, 5:2053]])
-    np.testing.assert_array_equal(got[:, 5:2053], sent)
+        far.receive_arrays([got[:, 5:4101]])
+    np.testing.assert_array_equal(got[:, 5:4101], sent)
 
 
 def test_silent_and_closed_peers_are_named(server):

@@ -26,7 +26,7 @@ _LONGEST_MESSAGE = 1 << 30
 # Strided boxes pass through a buffer that stays in the processor's cache.
 STAGE_BYTES = 1 << 19
 # The kernel gathers rows this long faster than they could be staged.
-_LONG_ROW_BYTES = 1 << 14
+_LONG_ROW_BYTES = 1 << 15
 _MOST_VECTORS = 512
 
 
