@@ -21,6 +21,14 @@ try:
 except ImportError:
     AVAILABLE = False
 
+try:
+    from jaxlib._jax import ArrayCopySemantics, reorder_shards
+    from jaxlib._pathways import _concatenate_by_mesh_axis, _split_by_mesh_axis
+
+    REGROUPS = True
+except ImportError:
+    REGROUPS = False
+
 
 def local_shards(array: jax.Array) -> dict[jax.Device, jax.Array]:
     """This process's single-device shards, without the cost of `Shard` objects."""
@@ -58,6 +66,33 @@ def adopt(
 @functools.lru_cache(maxsize=4096)
 def _aval(shape: tuple[int, ...], dtype: Any, sharding: Sharding, weak_type: bool) -> Any:
     return update_aval_with_sharding(jax.core.ShapedArray(shape, dtype, weak_type), sharding)
+
+
+def can_regroup() -> bool:
+    return AVAILABLE and REGROUPS
+
+
+def split_natively(*arguments: Any) -> list[list[jax.Array]]:
+    """jaxlib's split of many arrays, six times as fast as going through their shards.
+
+    It aborts the process over a part without a local shard. Needs `can_regroup()`.
+    """
+    return _split_by_mesh_axis(*arguments)
+
+
+def concatenate_natively(*arguments: Any) -> list[jax.Array]:
+    """The inverse of `split_natively`, on the same terms. It can only donate its arrays."""
+    return _concatenate_by_mesh_axis(*arguments, True)
+
+
+def take_over(array: jax.Array) -> jax.Array:
+    """A new owner for the array's buffers, after which `array` reads as deleted.
+
+    The public `delete` would free them, so without this call the array is left as it is.
+    """
+    if not can_regroup():
+        return array
+    return reorder_shards(array, array.sharding, ArrayCopySemantics.DONATE_INPUT)
 
 
 def coordinator_address() -> str | None:

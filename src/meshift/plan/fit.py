@@ -9,33 +9,19 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from meshift import pictures
 from meshift.errors import LayoutError, listing
 from meshift.notation import bytes_text, counted, leaf_text, mesh_text
 from meshift.plan.axes import check_spelling
+from meshift.plan.groups import FittedLeaf, groups_of, table
 from meshift.plan.leaves import Leaf, leaves_of
 from meshift.plan.match import Choice, choose_all, idle_rules, matching
 from meshift.plan.rules import Dim, Rule
 
 
 @dataclass(frozen=True)
-class FittedLeaf:
-    path: str
-    shape: tuple[int, ...]
-    dtype: Any
-    spec: PartitionSpec
-    rule: str | None
-    optimizer: bool
-    follows: str | None
-    bytes_per_device: int
-    # What the rule asked for; where that did not divide, why not, and the extra bytes a device.
-    wanted: PartitionSpec
-    fallback: str
-    cost: int
-
-
-@dataclass(frozen=True)
-class Fit:
-    """What a plan does with a tree on a mesh.
+class Fit(pictures.Displayed):
+    """What a plan does with a tree on a mesh. Print it for a table of the leaves.
 
     Attributes:
         shardings: The tree, with a `NamedSharding` for each array or number and None for the rest.
@@ -49,6 +35,10 @@ class Fit:
     @property
     def bytes_per_device(self) -> int:
         return sum(leaf.bytes_per_device for leaf in self._leaves)
+
+    def _blocks(self) -> list[pictures.Block]:
+        total = f"{bytes_text(self.bytes_per_device)} a device"
+        return [total, table(groups_of(self._leaves)), *self.notes]
 
 
 def fit(

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 
 from meshift.errors import LayoutError, listing
 from meshift.notation import counted, leaf_text, spec_axes
+from meshift.pictures import unnumbered
 from meshift.plan.leaves import Leaf, leaves_of, parameters_of
 from meshift.plan.match import Choice, choose, choose_state
 from meshift.plan.patterns import Path, Pattern, tidy
@@ -94,6 +95,11 @@ class _Search:
             for start in range(len(leaf.path) + 1):
                 self.by_ending[leaf.path[start:]].append(leaf)
         self.reached: dict[Pattern, list[Leaf]] = {}
+        numbers: dict[Any, int] = {}
+        self.kinds = {
+            leaf: numbers.setdefault((dims, leaf.shape, unnumbered(leaf.text)), len(numbers))
+            for leaf, dims in wanted.items()
+        }
 
     def run(self, broad: bool) -> "_Search":
         parameters = [leaf for leaf in self.wanted if leaf not in self.parameters]
@@ -136,7 +142,7 @@ class _Search:
     def _remove(self, rule: Rule) -> None:
         del self.rules[rule.pattern.text]
         for leaf in self._reach(rule.pattern):
-            self.matches[leaf].remove(rule)
+            self.matches[leaf] = [other for other in self.matches[leaf] if other is not rule]
 
     def _gain(self, rule: Rule, stage: set[Leaf]) -> int:
         reached = self._reach(rule.pattern)
@@ -144,9 +150,14 @@ class _Search:
         if settled or rule.pattern.text in self.rules:
             return 0
         reached = [leaf for leaf in reached if leaf in stage]
-        before = len(self.wrong(reached))
+        # Leaves with the same rules and the same wish fare alike, so one speaks for all.
+        alike = defaultdict(list)
+        for leaf in reached:
+            rules = (self.matches[x] for x in (leaf, self.parameters.get(leaf)) if x)
+            alike[self.kinds[leaf], *(tuple(map(id, some)) for some in rules)].append(leaf)
+        before = sum(len(same) for same in alike.values() if not self._right(same[0]))
         self._add(rule)
-        after = len(self.wrong(reached))
+        after = sum(len(same) for same in alike.values() if not self._right(same[0]))
         self._remove(rule)
         return before - after
 

@@ -56,9 +56,9 @@ def choose_all(matches: dict[Leaf, list[Rule]]) -> dict[Leaf, Choice]:
 def choose(leaf: Leaf, rules: Sequence[Rule]) -> Choice:
     if not rules or not leaf.shape:
         return Choice()
-    best = most_specific(rule.pattern for rule in rules)
-    winners = [rule for rule in rules if rule.pattern in best]
-    if len({trimmed(rule.dims_of(leaf.names)) for rule in winners}) > 1:
+    best = most_specific(tuple([rule.pattern.text for rule in rules]))
+    winners = [rule for rule in rules if rule.pattern.text in best]
+    if len(winners) > 1 and len({trimmed(rule.dims_of(leaf.names)) for rule in winners}) > 1:
         tied = " and ".join(repr(rule.pattern.text) for rule in winners)
         return Choice(flaw=f"rules {tied} tie: they are equally specific, and disagree")
     rule = winners[0]

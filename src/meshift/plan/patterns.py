@@ -3,7 +3,6 @@
 import functools
 import glob
 import re
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -61,12 +60,13 @@ def tidy(text: str) -> str:
     return re.sub(r"^(/?\*\*/)+(?=[^/])", "", text)
 
 
-def most_specific(patterns: Iterable[Pattern]) -> Sequence[Pattern]:
+@functools.lru_cache(maxsize=4096)
+def most_specific(texts: tuple[str, ...]) -> tuple[str, ...]:
     """The winners among patterns that match one path. More than one is a tie."""
-    patterns = list(patterns)
+    patterns = list(map(Pattern, texts))
     best = max((pattern.weight for pattern in patterns), default=None)
     heavy = [pattern for pattern in patterns if pattern.weight == best]
-    if len(heavy) < 2:
-        return heavy
-    narrow = [a for a in heavy if not any(a.covers(b) and not b.covers(a) for b in heavy)]
-    return narrow or heavy
+    narrow = [
+        a for a in heavy if not any(a != b and a.covers(b) and not b.covers(a) for b in heavy)
+    ]
+    return tuple(pattern.text for pattern in narrow or heavy)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from jax.sharding import AbstractMesh, Mesh
 
+from meshift import pictures
 from meshift.errors import InputError, listing, suggestion
 from meshift.notation import counted
 from meshift.plan import file
@@ -19,7 +20,7 @@ _INDIVISIBLE = ("refuse", "replicate")
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Plan:
+class Plan(pictures.Displayed):
     """Rules from leaf paths to shardings, for any mesh.
 
     A pattern matches the end of a path such as `params/blocks/0/w`: `*` stands for any one name
@@ -97,6 +98,17 @@ class Plan:
     def fit(self, tree: Any, mesh: Mesh | AbstractMesh) -> Fit:
         """As `shardings`, without warnings: has `.shardings`, `.notes` and `.bytes_per_device`."""
         return fit(self._rules, self.axes, self.indivisible == "replicate", tree, mesh)
+
+    def _blocks(self) -> list[pictures.Block]:
+        axes = f" on axes {', '.join(self.axes)}" if self.axes else ""
+        verb = "replicated" if self.indivisible == "replicate" else "refused"
+        return [
+            f"Plan of {counted(len(self._rules), 'rule')}{axes}; what does not divide is {verb}",
+            pictures.Table(
+                ("leaves", "mesh axes of each dimension"),
+                [(rule.pattern.text, rule.text) for rule in self._rules],
+            ),
+        ]
 
     def __repr__(self) -> str:
         return f"Plan({self.rules!r}, axes={self.axes!r}, indivisible={self.indivisible!r})"

@@ -45,6 +45,17 @@ class Rule:
             return dict(zip(self.names, entries, strict=True))
         return entries if any(dim.unit > 1 for dim in self.dims) else PartitionSpec(*entries)
 
+    @property
+    def text(self) -> str:
+        """For display, as `[-, fsdp, tensor in units of 64]`."""
+        texts = [
+            ("/".join(dim.axes) or "-") + (f" in units of {dim.unit}" if dim.unit > 1 else "")
+            for dim in self.dims
+        ]
+        if self.names is not None:
+            texts = [f"{name}: {text}" for name, text in zip(self.names, texts, strict=True)]
+        return f"[{', '.join(texts)}]" if self.axes else "replicated"
+
     def dims_of(self, names: Sequence[str | None]) -> tuple[Dim, ...]:
         """By position, for a leaf with these dimension names. Too many if the leaf has too few."""
         if self.names is not None:
@@ -75,6 +86,8 @@ def read_rule(pattern: Any, spec: Any) -> Rule:
             raise InputError("the names of dimensions are text")
         names = tuple(sorted(spec)) or None
         spec = [spec[name] for name in names or ()]
+    elif isinstance(spec, PartitionSpec) and (spec.unreduced or spec.reduced):
+        raise InputError("a plan has no reduced or unreduced axes")
     elif spec is None:
         spec = []
     elif not isinstance(spec, PartitionSpec | list | tuple):

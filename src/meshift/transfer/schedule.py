@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from meshift import pictures
 from meshift.errors import InputError, LayoutError, listing
 from meshift.notation import bytes_text, counted, leaf_text
-from meshift.transfer import memory
+from meshift.transfer import display, memory
 from meshift.transfer.leaves import Leaf, Paired, pair
 from meshift.transfer.reshard import Via, carry_out
 from meshift.transfer.route import Route
@@ -18,10 +19,11 @@ from meshift.transfer.route import Route
 _Key = TypeVar("_Key")
 
 
-class Schedule:
+class Schedule(pictures.Displayed):
     """Which bytes a move takes where. Made by `meshift.schedule`; call it to make the move.
 
-    Hosts are process indices. Each figure is worked out when it is first read.
+    Hosts are process indices. Each figure is worked out when it is first read. Print it, or show
+    it in a notebook, for a picture of the shards and of the traffic between hosts.
     """
 
     def __init__(self, leaves: list[Leaf], shardings: Any, dtype: np.dtype | None) -> None:
@@ -85,6 +87,9 @@ class Schedule:
         memory.collect()
         pairing = functools.partial(self._pair, tree)
         return carry_out(tree, pairing, self._pool, donate, may_alias, max_bytes, via, timeout)
+
+    def _blocks(self) -> list[pictures.Block]:
+        return display.blocks(self)
 
     def __repr__(self) -> str:
         return (

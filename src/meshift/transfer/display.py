@@ -1,0 +1,95 @@
+"""What a Schedule shows of itself."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from meshift import pictures
+from meshift.notation import bytes_text, counted, leaf_text, mesh_text
+from meshift.transfer.holders import Holders
+from meshift.transfer.route import Route
+
+if TYPE_CHECKING:
+    from meshift.transfer.schedule import Schedule
+
+_MOST_PICTURES = 3
+_MOST_MOVES = 300_000  # A few seconds' work.
+
+
+def blocks(schedule: "Schedule") -> list[pictures.Block]:
+    groups = defaultdict(list)
+    for leaf in schedule._leaves:
+        groups[pictures.unnumbered(leaf.path), leaf.route].append(leaf.path)
+    found = [(pictures.family(paths), len(paths), route) for (_, route), paths in groups.items()]
+    found.sort(key=lambda group: -group[1] * _moved(group[2]))
+    rows = [
+        (
+            name + (f" (x{count})" if count > 1 else ""),
+            _text(route, route.source),
+            _text(route, route.target),
+            bytes_text(count * _moved(route)),
+        )
+        for name, count, route in found
+    ]
+    shown = [summary(schedule), pictures.Table(("leaves", "before", "after", "moved"), rows, 1)]
+    return [*shown, *shards([(name, route) for name, _, route in found]), *traffic(schedule)]
+
+
+def summary(schedule: "Schedule") -> str:
+    return (
+        f"Move of {counted(len(schedule._leaves), 'leaf', 'leaves')}:"
+        f" {bytes_text(schedule.bytes_kept)} kept, {bytes_text(schedule.bytes_moved)} moved,"
+        f" {bytes_text(schedule.bytes_between_hosts)} between hosts"
+    )
+
+
+def shards(leaves: Sequence[tuple[str, Route]], *, moving: bool = True) -> list[pictures.Block]:
+    """Pictures of the first few leaves that are cut in different ways."""
+    drawn: dict[Any, pictures.Shards] = {}
+    for name, route in leaves:
+        if route.shape and len(drawn) < _MOST_PICTURES:
+            before = [_side(route, route.source, route.held)] if moving else []
+            picture = pictures.Shards(name, [*before, _side(route, route.target, route.wanted)])
+            drawn.setdefault((route.held.layout.shards, route.wanted.layout.shards), picture)
+    heading = f"Shards{' before and after' if moving else ''}, with the devices that hold them"
+    return [heading, *drawn.values()] if drawn else []
+
+
+def traffic(schedule: "Schedule") -> list[pictures.Block]:
+    if not schedule.bytes_between_hosts:
+        return []
+    busiest = f"the busiest receives {bytes_text(max(schedule.received.values()))}"
+    links = quick_traffic(schedule)
+    if links is None:
+        return [f"Traffic between hosts: {busiest}. It has too many pieces to draw."]
+    return [f"Traffic between hosts: {busiest}", pictures.Traffic(list(schedule.received), links)]
+
+
+def quick_traffic(schedule: "Schedule") -> Mapping[tuple[int, int], int] | None:
+    """The schedule's traffic, unless working it out move by move would take long."""
+    moves = 0
+    for route in schedule._routes:
+        if +route.received:
+            held, wanted = route.held.layout, route.wanted.layout
+            grids = zip(held.grid, wanted.grid, strict=True)
+            pieces = math.prod((a + b - math.gcd(a, b)) / b for a, b in grids)
+            moves += round(pieces * sum(map(len, wanted.shards_of.values())))
+    return schedule.traffic if moves <= _MOST_MOVES else None
+
+
+def _moved(route: Route) -> int:
+    return route.bytes_wanted - route.bytes_kept
+
+
+def _text(route: Route, sharding: Any) -> str:
+    return leaf_text(route.shape, route.dtype, getattr(sharding, "spec", ()))
+
+
+def _side(route: Route, sharding: Any, holders: Holders) -> pictures.Side:
+    mesh = f"on {mesh_text(sharding.mesh.shape)}" if hasattr(sharding, "mesh") else ""
+    devices: list[Any] = [getattr(device, "id", device) for device in holders.devices]
+    layout = holders.layout
+    return pictures.Side(
+        (_text(route, sharding), mesh), layout.grid, layout.shards, devices, layout.hosts
+    )

@@ -1,0 +1,71 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.sharding import PartitionSpec as P
+
+from meshift import MeshiftError, Plan
+
+TEXT = """version = 1
+axes = ["fsdp", "tensor"]
+indivisible = "replicate"
+
+[rules]
+"blocks/*/q" = ["fsdp", { axes = "tensor", unit = 64 }]
+"norm" = []
+"u" = { x = "fsdp" }
+"wte" = ["", ["fsdp", "tensor"]]
+"""
+PLAN = Plan(
+    {
+        "wte": P(None, ("fsdp", "tensor")),
+        "u": {"x": "fsdp"},
+        "norm": None,
+        "blocks/*/q": ["fsdp", {"axes": "tensor", "unit": 64}],
+    },
+    axes=("fsdp", "tensor"),
+    indivisible="replicate",
+)
+
+
+@pytest.mark.parametrize("text", [TEXT, "\ufeff" + TEXT.replace("\n", "\r\n"), TEXT[12:]])
+def test_the_file_reads_however_it_was_saved(text, tmp_path):
+    (tmp_path / "p.toml").write_bytes(text.encode())
+    assert Plan.load(tmp_path / "p.toml") == PLAN and PLAN.dumps() == TEXT
+
+
+@given(st.text(min_size=1).filter(lambda text: not text.endswith("/")), st.text())
+def test_any_name_survives_the_file(tmp_path_factory, pattern, dimension):
+    plan = Plan({pattern: {dimension: "fsdp"}, "axes": ["fsdp"]})
+    path = tmp_path_factory.getbasetemp() / "names.toml"
+    path.write_bytes(plan.dumps().encode())
+    assert Plan.load(path) == plan
+
+
+BAD = {
+    "version 2, but .* Upgrade": TEXT.replace("version = 1", "version = 2\nnew = 1").encode(),
+    "Write version = 1": TEXT.replace("version = 1", 'version = "1"').encode(),
+    "Did you mean 'indivisible'": TEXT.replace("indivisible", "indivisable").encode(),
+    '"refuse" or "replicate", not .pad': TEXT.replace("replicate", "pad").encode(),
+    "(?s)'u' .*Did you mean 'fsdp'": TEXT.replace('x = "fsdp"', 'x = "fdsp"').encode(),
+    "not TOML.*line 9": TEXT.replace('""', "None").encode(),
+    "rules go under": TEXT.replace("[rules]", "").encode(),
+    "indivisible stands under": b'[rules]\nindivisible = "replicate"',
+    "needs a table": b"",
+    "axes is a list": b'axes = "fsdp"\n[rules]',
+    "not UTF-8": TEXT.encode("utf-16"),
+    "not TOML": b"x = " + b"[" * 5000,
+    "at most 1.0 MiB": b"#" * (2**20 + 1),
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_a_bad_file_is_named_with_its_cause(message, tmp_path):
+    (tmp_path / "p.toml").write_bytes(BAD[message])
+    with pytest.raises(MeshiftError, match=message) as error:
+        Plan.load(tmp_path / "p.toml")
+    assert str(error.value).startswith(f"{tmp_path / 'p.toml'}: ")
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(MeshiftError, match=r"absent\.toml: Cannot read"):
+        Plan.load(tmp_path / "absent.toml")
