@@ -63,8 +63,12 @@ class Form:
         keyed, tree = jax.tree.flatten_with_path(state)
         found = {leaf_path(keys): _text(jax.typeof(leaf)) for keys, leaf in keyed}
         _compare(self._texts(self._leaves), found, f"{maker} gave another state than init")
-        if tree != self._tree:
-            raise InputError(f"{maker} gave a state of structure {tree}, not {self._tree}.")
+        # Only the step is held to this: a second call of init makes new, unequal static functions.
+        if maker == "step" and tree != self._tree:
+            raise InputError(
+                "step changed a container type or static field of the state, which would be lost."
+                " Keep whatever changes in arrays."
+            )
         return [jax.random.key_data(leaf) if _is_key(leaf) else leaf for _, leaf in keyed]
 
     def contents(self) -> dict[str, str]:

@@ -221,13 +221,13 @@ class Roster:
             return
         host.lost, self.losses = True, self.losses + 1
         del self.hosts[host.number]
+        if cause == "silent":
+            self.silence = max(self.silence, host.silence)
         if host.keeper:
             self._log("host_lost", host=host.number, cause=cause)
             host.keeper.close()
         else:
             self._log("warning", message=f"Host {host.number} did not start.")
-        if cause == "silent":
-            self.silence = max(self.silence, host.silence)
         for worker in host.workers.values():
             _disown(worker)
         self.cluster.end(host.number, cause)

@@ -1,0 +1,103 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from meshift import LayoutError
+from meshift.elastic import decide
+from meshift.elastic.job import Options, parse_remesh
+from meshift.elastic.snapshot import Leaf, Sharded, Snapshot
+from meshift.errors import InputError
+from meshift.notation import parse_mesh
+
+
+@pytest.mark.parametrize(
+    ("basis", "devices", "best"),
+    [
+        ("fsdp=6", 5, ["fsdp=5", "fsdp=4", "fsdp=3"]),
+        ("fsdp=6", 8, ["fsdp=8"]),
+        ("fsdp=3,tensor=2", 4, ["fsdp=2,tensor=2", "fsdp=1,tensor=2"]),
+        ("fsdp=2,tensor=3", 4, ["fsdp=1,tensor=3", "fsdp=2,tensor=2"]),
+        ("data=2,fsdp=3", 4, ["data=2,fsdp=2", "data=1,fsdp=4", "data=4,fsdp=1"]),
+        ("tensor=6", 4, ["tensor=4"]),
+        ("tensor=2", 6, ["data=3,tensor=2", "data=2,tensor=2", "tensor=2"]),
+        ("rows=4,columns=2", 6, ["rows=3,columns=2"]),
+        ("metadata=2,tensor=2", 2, ["metadata=1,tensor=2"]),
+    ],
+)
+def test_meshes_keep_tensor_and_scale_the_rest(basis, devices, best):
+    assert list(decide.scaled_meshes(basis, devices))[: len(best)] == best
+
+
+AXES = st.sampled_from(["data", "fsdp", "tensor", "seq"])
+
+
+@given(st.dictionaries(AXES, st.integers(1, 6), min_size=1), st.integers(1, 40))
+def test_some_mesh_always_fits_and_tensor_goes_last(sizes, devices):
+    basis = ",".join(f"{axis}={size}" for axis, size in sizes.items())
+    meshes = [parse_mesh(mesh) for mesh in decide.scaled_meshes(basis, devices)]
+    assert all(math.prod(mesh.values()) <= devices for mesh in meshes)
+    assert any(math.prod(mesh.values()) == 1 for mesh in meshes)
+    if sizes.get("tensor", 1) * sizes.get("seq", 1) <= devices:
+        assert meshes[0].get("tensor") == sizes.get("tensor")
+
+
+def test_idle_devices_stay_idle_unless_a_host_joined():
+    assert next(decide.candidates("fsdp=2", "fsdp=2", 4, grow=False)) == "fsdp=2"
+    assert next(decide.candidates("fsdp=2", "fsdp=2", 4, grow=True)) == "fsdp=4"
+
+
+def test_growing_back_returns_to_the_mesh_that_was_named():
+    assert next(decide.candidates("tensor=6", "tensor=4", 6, grow=True)) == "tensor=6"
+
+
+@pytest.mark.parametrize(
+    ("hosts", "checkpoint", "expected"),
+    [
+        ({0, 1}, None, ("snapshot", 8)),
+        ({1, 2}, 8, ("snapshot", 8)),
+        ({0, 1, 2}, 9, ("checkpoint", 9)),
+        ({2}, 4, ("checkpoint", 4)),
+        ({2, 7}, None, ("init", 0)),
+    ],
+)
+def test_state_comes_from_the_newest_whole_source(hosts, checkpoint, expected):
+    sharded = Sharded("fsdp=3", (Leaf((6,), 4, (("fsdp",),)),))
+    assert decide.source(Snapshot(8, 0, sharded, (0, 1, 2), 1, 2), hosts, checkpoint) == expected
+
+
+def test_resumed_job_is_on_the_mesh_planned_for_its_step():
+    planned = [(4, "fsdp=4"), (8, "fsdp=2")]
+    assert decide.in_effect("fsdp=6", planned, 3) == ("fsdp=6", planned)
+    assert decide.in_effect("fsdp=6", planned, 4) == ("fsdp=4", planned[1:])
+
+
+def test_missed_multiple_is_due_at_the_next_boundary():
+    assert [decide.is_due(step, 5, 10) for step in (9, 10, 13)] == [False, True, True]
+    assert not decide.is_due(99, 0, 0) and not decide.is_due(99, 0, None)
+
+
+def test_every_mesh_that_is_too_large_is_listed():
+    with pytest.raises(LayoutError, match=r"(?s)2 meshes.*fsdp=8 +needs 8.*tensor=7 +needs 7"):
+        decide.check_sizes(["fsdp=8", "fsdp=6", "tensor=7"], 6)
+
+
+def test_remesh_is_read_as_people_type_it():
+    expected = ((4, "fsdp=4"), (10, "fsdp=2,tensor=3"))
+    assert parse_remesh(["10: fsdp=2, tensor=3", " 4 :fsdp=4"]) == expected
+    assert parse_remesh(dict(expected)) == expected
+    assert parse_remesh("4:fsdp=4") == expected[:1]
+
+
+@pytest.mark.parametrize("given", [["fsdp=4"], ["-1:fsdp=4"], ["4:"], ["4:a=1", "04:a=2"]])
+def test_bad_remesh_is_refused(given):
+    with pytest.raises((InputError, LayoutError)):
+        parse_remesh(given)
+
+
+def test_bad_options_are_all_named():
+    with pytest.raises(InputError, match=r"(?s)steps=0.*snapshot_copies=0.*host_timeout=nan"):
+        Options(0, snapshot_copies=0, host_timeout=math.nan)
+    with pytest.raises(InputError, match=r"(?s)remesh 4:fsdp=2.*0 to 3.*min_hosts=2"):
+        Options(4, remesh=((4, "fsdp=2"),), min_hosts=2)

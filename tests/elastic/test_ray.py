@@ -1,0 +1,127 @@
+"""A real Ray cluster, each node in a network namespace that leads nowhere else."""
+
+import contextlib
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from tests import namespaces
+from tests.elastic.jobs import Job, assert_checkpoint_is_right, assert_undisturbed
+from tests.worlds import kill_group
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray"),
+    pytest.mark.skipif(not namespaces.available(), reason="needs root, for network namespaces"),
+]
+
+# A head's API server asks cloud metadata addresses where it is, even with usage statistics off
+# and no dashboard. Nothing here needs that server.
+RAY_START = """
+import ray._private.node, ray.scripts.scripts
+ray._private.node.Node.start_api_server = lambda *args, **kwargs: None
+ray.scripts.scripts.main()
+"""
+
+
+class Nodes:
+    def __init__(self, network, folder):
+        self.network, self.folder, self.started = network, folder, {}
+        self.address = f"{network.address(0)}:6379"
+
+    def start(self, node):
+        flags = [f"--address={self.address}", "--num-cpus=1"]
+        if node == 0:
+            flags = ["--head", "--num-cpus=0", "--include-dashboard=false", "--no-monitor"]
+            flags += [f"--temp-dir={self.folder}"]
+        flags += [f"--node-ip-address={self.network.address(node)}", "--disable-usage-stats"]
+        flags += ["--object-store-memory=80000000", f"--plasma-directory={self.folder}", "--block"]
+        with self.log(node).open("w") as log:
+            self.started[node] = subprocess.Popen(
+                [*self.network.prefix(node), sys.executable, "-c", RAY_START, "start", *flags],
+                stdout=log,
+                stderr=log,
+                env=os.environ | {"PYTHONUNBUFFERED": "1"},
+                start_new_session=True,
+            )
+
+    def log(self, node):
+        return Path(self.folder, f"node-{node}.txt")
+
+    def wait(self, node):
+        end = time.monotonic() + 120
+        while "Ray runtime started" not in (said := self.log(node).read_text()):
+            assert self.started[node].poll() is None and time.monotonic() < end, said
+            time.sleep(0.2)
+
+    def processes(self, node):
+        """All that runs in the node's namespace, which is this test's own."""
+        command = ["ip", "netns", "pids", self.network.prefix(node)[-1]]
+        return [int(pid) for pid in subprocess.check_output(command, timeout=30).split()]
+
+    def kill(self, node):
+        kill_group(self.started[node].pid)
+        for pid in self.processes(node):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self.started[node].wait()
+
+
+@pytest.fixture
+def nodes(monkeypatch):
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    # Ray's sockets need a short path.
+    with namespaces.network(4) as network, tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        cluster = Nodes(network, folder)
+        try:
+            yield cluster
+        finally:
+            for node in cluster.started:
+                cluster.kill(node)
+
+
+def test_job_follows_nodes_that_die_join_and_lose_their_link(nodes, tmp_path):
+    def host_on(node):
+        return job.wait("host_up", address=nodes.network.address(node))
+
+    def covered_since(event):
+        return job.wait("step", after=job.wait("snapshot", after=event["time"])["time"])["time"]
+
+    nodes.start(0)
+    nodes.wait(0)
+    nodes.start(1)
+    nodes.start(2)
+    options = {"hosts": 2, "devices_per_host": 1, "snapshot_every": 4, "host_timeout": 6}
+    with Job(tmp_path / "run", ray=nodes.address, prefix=nodes.network.prefix(0), **options) as job:
+        since = covered_since(job.wait("world"))
+        nodes.kill(1)
+        shrunk = job.wait("remesh", after=since)
+        assert (shrunk["reason"], shrunk["to"], shrunk["source"]) == (
+            "host_lost",
+            "fsdp=1",
+            "snapshot",
+        )
+
+        nodes.start(3)
+        grown = job.wait("remesh", reason="host_joined")
+        assert (grown["to"], grown["steps_lost"]) == ("fsdp=2", 0)
+
+        since = covered_since(grown)
+        nodes.network.cut(2)
+        assert job.wait("remesh", after=since)["source"] == "snapshot"
+        lost = [(event["host"], event["cause"]) for event in job.events("host_lost")]
+        assert lost == [(host_on(1)["host"], "died"), (host_on(2)["host"], "silent")]
+
+        job.wait("step", after=time.time())
+        assert job.end(signal.SIGTERM) == 1 and "Stopped by SIGTERM" in job.output()
+        assert_undisturbed(job.events())
+        assert_checkpoint_is_right(job.out, job.events("step")[-1]["step"] + 1)
+        # The host behind the cut link has to end by itself.
+        assert job.leftovers_after(30) == []

@@ -1,0 +1,98 @@
+"""Snapshots through real keepers' memory and sockets, in one process and without JAX."""
+
+import contextlib
+import functools
+import itertools
+import json
+import math
+import os
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from meshift import boxes
+from meshift.elastic.snapshot import Leaf, Sharded, Snapshot
+from meshift.elastic.store import Store, keeper_channel, open_files, pull, raw
+from meshift.transfer import wire
+
+SHAPE, SECRET = (12, 24), b"secret"
+AXES = st.sampled_from(
+    [((), ()), (("a",), ()), (("a",), ("b",)), ((), ("b", "a")), (("b",), ("a",))]
+)
+
+
+@st.composite
+def shardeds(draw, devices):
+    pairs = [(a, b) for a in (1, 2, 3, 4, 6) for b in (1, 2) if a * b <= devices]
+    mesh = "a={},b={}".format(*draw(st.sampled_from(pairs)))
+    leaves = [Leaf(SHAPE, itemsize, draw(AXES)) for itemsize in (1, 4, 16)]
+    return Sharded(mesh, (*leaves, Leaf((), 2, ()), Leaf((0, 12), 4, ((), ("a",)))))
+
+
+@st.composite
+def snapshots(draw):
+    hosts = tuple(draw(st.lists(st.integers(0, 9), min_size=1, max_size=4, unique=True)))
+    per_host, copies = draw(st.integers(1, 2)), draw(st.integers(1, 3))
+    sharded = draw(shardeds(len(hosts) * per_host))
+    return Snapshot(5, draw(st.integers(0, 1)), sharded, hosts, per_host, copies)
+
+
+@given(snapshots())
+def test_any_loss_short_of_the_copies_leaves_it_whole_and_no_copy_is_wasted(snapshot):
+    copies = min(snapshot.copies, len(snapshot.hosts))
+    for left in itertools.combinations(snapshot.hosts, len(snapshot.hosts) - copies + 1):
+        assert snapshot.whole_among(left)
+    for own, kept in zip(snapshot.own, snapshot.kept, strict=True):
+        for shard, hosts in own.hosts_of.items():
+            assert len(kept.hosts_of[shard]) == max(copies, len(hosts))
+    share = max(snapshot.shelves(host)[0].size for host in snapshot.hosts)
+    for host in snapshot.hosts:
+        assert sum(shelf.size for shelf in snapshot.shelves(host)) <= copies * share
+    assert Snapshot.read(json.loads(json.dumps(snapshot.describe()))) == snapshot
+
+
+@given(snapshots(), st.data())
+def test_survivors_pull_any_layout_bit_for_bit(snapshot, data):
+    leaves = snapshot.sharded.leaves
+    noise = np.random.default_rng(0).bytes
+    arrays = [
+        np.frombuffer(noise(math.prod(x.shape) * x.itemsize), raw(x)).reshape(x.shape)
+        for x in leaves
+    ]
+
+    def part(layouts, at, shard):
+        shape = leaves[at].shape
+        return arrays[at][boxes.index(layouts[at].box(shape, shard), boxes.whole(shape))]
+
+    def serve(store, channel):
+        with contextlib.closing(channel):
+            store.serve(channel)
+
+    with contextlib.ExitStack() as stack:
+        stores, addresses = {}, {}
+        for host in snapshot.hosts:
+            stores[host] = store = Store(host, open_files())
+            for file in store.files:
+                stack.callback(os.close, file)
+            server = wire.Server("127.0.0.1", SECRET, functools.partial(serve, store))
+            stack.callback(server.close)
+            addresses[str(host)] = server.address
+            store.write_own(snapshot, functools.partial(part, snapshot.own))
+        reach = functools.partial(keeper_channel, addresses, secret=SECRET, timeout=60)
+        for host, store in stores.items():
+            store.make_room_for_copies(snapshot)
+            copies = store.shards(snapshot, snapshot.shelves(host)[1].offsets)
+            pull(store, snapshot, snapshot.own, snapshot.kept, copies, reach)
+
+        lost = min(snapshot.copies, len(snapshot.hosts)) - 1
+        left = data.draw(st.permutations(snapshot.hosts))[lost:]
+        for host in set(stores) - set(left):
+            del addresses[str(host)]
+        targets = data.draw(shardeds(2 * len(left))).layouts(left, 2)
+        for host in left:
+            keys = [(at, n) for at, x in enumerate(targets) for n in x.shards_of.get(host, ())]
+            into = {key: np.zeros(part(targets, *key).shape, raw(leaves[key[0]])) for key in keys}
+            pull(stores[host], snapshot, snapshot.among(left), targets, into, reach)
+            for key, shard in into.items():
+                assert shard.tobytes() == part(targets, *key).tobytes()
