@@ -86,7 +86,10 @@ def _sections(findings: "Findings", *, local: bool) -> Iterator[tuple[str, list[
 
 
 def _resources(host: dict[str, Any]) -> str:
-    return f"{counted(host['cores'], 'core')}, {bytes_text(host['memory_bytes'])} of memory"
+    free = host["memory_free_bytes"]
+    memory = f"{bytes_text(host['memory_bytes'])} of memory"
+    memory += "" if free is None else f", {bytes_text(free)} free"
+    return f"{counted(host['cores'], 'core')}, {memory}"
 
 
 def _devices(devices: dict[str, Any]) -> str:

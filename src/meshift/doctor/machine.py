@@ -21,11 +21,16 @@ def resources() -> Note:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with contextlib.suppress(OSError, ValueError):
         memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    free = None
+    with contextlib.suppress(OSError, ValueError):
+        words = Path("/proc/meminfo").read_text().split()
+        free = min(memory, 1024 * int(words[words.index("MemAvailable:") + 1]))
     return {
         "name": platform.node(),
         "versions": versions,
         "cores": cores,
         "memory_bytes": memory,
+        "memory_free_bytes": free,
         "shm_free_bytes": shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None,
         "snapshots_in_memory": hasattr(os, "memfd_create"),
     }

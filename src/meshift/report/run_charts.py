@@ -60,7 +60,7 @@ def loss_chart(runs: Sequence[History]) -> Element:
     y = _Scale(low - margin, high + margin, bottom, top)
     strips = bottom + 28
     parts: list[Child] = [_text("step", _LEFT - 10, bottom + 18, "end")]
-    for tick in y.ticks(6):
+    for tick in y.ticks(8):
         parts.append(tag("line.grid", x1=_LEFT, x2=_RIGHT, y1=y(tick), y2=y(tick)))
         parts.append(_text(f"{tick:.7g}", _LEFT - 10, y(tick) + 4, "end"))
     parts.append(tag("line.axis", x1=_LEFT, x2=_RIGHT, y1=bottom, y2=bottom))
@@ -162,6 +162,7 @@ def hosts_chart(run: History) -> Element:
             parts.append(_bar(kind, left, right, job, 22, f"Steps {low} to {high}{note}"))
     for host, at in list(hosts.items())[:: math.ceil(14 / lane)]:
         parts.append(_text(f"host {host}", _LEFT - 10, first + lane * (at + 0.36) + 4, "end"))
+    causes = []
     for stay in run.stays:
         top, height = first + lane * hosts[stay.host], lane * 0.72
         cause = _CAUSES.get(stay.cause, stay.cause)
@@ -173,7 +174,7 @@ def hosts_chart(run: History) -> Element:
         if cause and lane >= 14:
             fits = x(stay.end) + (len(cause) + 1) * _LETTER < _RIGHT
             side = {"x": x(stay.end) + (6 if fits else -9), "text_anchor": ("end", "start")[fits]}
-            parts.append(tag("text.cause", cause, y=top + height / 2 + 4, **side))
+            causes.append(tag("text.cause", cause, y=top + height / 2 + 4, **side))
     for number, change in enumerate(run.changes, 1):
         left, right = x(change.end - change.pause), x(change.end)
         parts.append(_bar("paused", left, right, job, 22, f"Paused {seconds_text(change.pause)}"))
@@ -182,7 +183,7 @@ def hosts_chart(run: History) -> Element:
         note = f"Checkpoint before step {step}"
         parts.append(tag("path.checkpoint", _tip(note), d=f"M{x(time):.1f},{job + 22}l4,7h-8z"))
     parts += [_resume_mark(x(time), bottom) for time, _ in run.resumes]
-    return _svg("hosts", "Hosts over time", bottom + 24, parts)
+    return _svg("hosts", "Hosts over time", bottom + 24, [*parts, *causes])
 
 
 def _stretches(steps: Sequence[Step], x: _Scale) -> list[tuple[float, float, int, int]]:
