@@ -121,8 +121,10 @@ def _mesh_strip(steps: Sequence[Step], x: _Scale, top: float) -> Iterator[Elemen
         first, last = stretch[0].step, stretch[-1].step
         left, right = x(first - 0.5), x(last + 0.5)
         yield _bar("mesh", left + 1, right - 1, top, 22, f"{mesh}: steps {first} to {last}")
-        if (len(mesh) + 1) * _LETTER < right - left:
-            yield tag("text.name", mesh, x=(left + right) / 2, y=top + 15, text_anchor="middle")
+        room = int((right - left) / _LETTER) - 1
+        if room >= min(len(mesh), 6):
+            name = mesh if len(mesh) <= room else mesh[: room - 1] + "…"
+            yield tag("text.name", name, x=(left + right) / 2, y=top + 15, text_anchor="middle")
 
 
 def _change_mark(number: int, change: Change, at: float, top: float, bottom: float) -> Element:
