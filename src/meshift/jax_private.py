@@ -3,7 +3,7 @@
 import functools
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -22,10 +22,10 @@ except ImportError:
     AVAILABLE = False
 
 try:
-    from jaxlib._jax import ArrayCopySemantics, reorder_shards
+    from jaxlib._jax import ArrayImpl
     from jaxlib._pathways import _concatenate_by_mesh_axis, _split_by_mesh_axis
 
-    REGROUPS = True
+    REGROUPS = {"_replace_with", "_rewrap_with_aval_and_sharding"} <= set(dir(ArrayImpl))
 except ImportError:
     REGROUPS = False
 
@@ -77,22 +77,36 @@ def split_natively(*arguments: Any) -> list[list[jax.Array]]:
 
     It aborts the process over a part without a local shard. Needs `can_regroup()`.
     """
-    return _split_by_mesh_axis(*arguments)
+    return _split_by_mesh_axis(*arguments, False)
 
 
-def concatenate_natively(*arguments: Any) -> list[jax.Array]:
-    """The inverse of `split_natively`, on the same terms. It can only donate its arrays."""
-    return _concatenate_by_mesh_axis(*arguments, True)
+def concatenate_natively(leaves: Sequence[Sequence[jax.Array]], *arguments: Any) -> list[jax.Array]:
+    """The inverse of `split_natively`, on the same terms. It can only donate its arrays.
 
-
-def take_over(array: jax.Array) -> jax.Array:
-    """A new owner for the array's buffers, after which `array` reads as deleted.
-
-    The public `delete` would free them, so without this call the array is left as it is.
+    Whoever still holds one must `disown` it: in jaxlib 0.10, touching it is a segmentation fault.
     """
-    if not can_regroup():
-        return array
-    return reorder_shards(array, array.sharding, ArrayCopySemantics.DONATE_INPUT)
+    return _concatenate_by_mesh_axis(leaves, *arguments, True)
+
+
+def disown(arrays: Iterable[Any]) -> None:
+    """Makes arrays read as deleted, while their buffers live on in whatever shares them.
+
+    The public `delete` would free the buffers, so without this call the arrays stay as they are.
+    """
+    if can_regroup():
+        for array in arrays:
+            array._replace_with(_deleted(array.aval, array.sharding))
+
+
+@functools.lru_cache(maxsize=4096)
+def _deleted(aval: Any, sharding: Any) -> Any:
+    empty = np.zeros(0, np.uint8)
+    shards = [jax.device_put(empty, device) for device in sharding.mesh.local_devices]
+    whole = jax.NamedSharding(sharding.mesh, jax.P())
+    array: Any = jax.make_array_from_single_device_arrays((0,), whole, shards, dtype=empty.dtype)
+    array = array._rewrap_with_aval_and_sharding(aval, sharding)
+    array.delete()
+    return array
 
 
 def coordinator_address() -> str | None:

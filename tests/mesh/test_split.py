@@ -197,6 +197,10 @@ def test_donation_ends_the_inputs_and_keeps_the_buffers_and_ties(way):
     assert pointers(back[0]) == before
     assert back[0].tolist() == back[1].tolist() == list(range(8))
     assert way == "public" or all(a.is_deleted() for a in (x, *parts[0], *parts[1]))
+    assert (x.shape, parts[0][0].sharding.mesh.size) == ((8,), 4)
+    if way != "public":
+        x.delete()
+        assert back[0].sum() == 28
 
 
 def test_a_step_that_donates_one_part_spares_the_others(way):
@@ -285,6 +289,7 @@ def test_bad_calls_say_what_is_wrong():
     assert x.tolist() == [1] * 8
 
 
+@pytest.mark.slow
 def test_the_diloco_example_learns_the_same_on_any_islands():
     train = runpy.run_path(str(ROOT / "examples" / "diloco.py"))["train"]
     wide, narrow = (list(train(make_mesh(f"island=2,fsdp={n}"))) for n in (2, 1))

@@ -83,6 +83,8 @@ def concatenate_by_mesh_axis(
             found = dict(zip([order[at] for at in copied], unequal.T, strict=True))
             raise _replicas_differ(first, [found.get(name) for name in names], stops, mesh_axis)
     joined = _join(leaves, ways, mesh_axis, stops, donate)
+    if donate:
+        jax_private.disown(itertools.chain(*columns))
     if replicas == "first":
         for at in copied:
             joined[at] = spread_first(joined[at], mesh_axis, stops[0])
@@ -223,29 +225,25 @@ def _join(
 ) -> list[jax.Array]:
     dims, shardings = zip(*ways, strict=True)
     mesh = shardings[0].mesh
-    # Leaves may be tied in one part and not in another; only the slow way donates those once.
-    repeats = donate and len(set(map(id, itertools.chain(*leaves)))) < len(leaves) * len(stops)
-    if parts.is_local(mesh) and jax_private.can_regroup() and not repeats:
+    if parts.is_local(mesh) and jax_private.can_regroup():
         at = mesh.axis_names.index(axis)
-        if not donate:
+        # An array that is tied in one part and not in another would be donated twice.
+        if not donate or len(set(map(id, itertools.chain(*leaves)))) < len(leaves) * len(stops):
             aliases = (_aliases(part, at) for part in zip(*leaves, strict=True))
             leaves = list(zip(*aliases, strict=True))
         return jax_private.concatenate_natively(leaves, dims, mesh.axis_sizes, at, stops, shardings)
-    arrays = {id(x): x for pieces in leaves for x in pieces}
-    shards = {name: parts.shards_of(x, donate) for name, x in arrays.items()}
-    return [
-        parts.regroup(
-            pieces[0], dim, sharding, axis, {d: s for x in pieces for d, s in shards[id(x)].items()}
-        )
-        for pieces, (dim, sharding) in zip(leaves, ways, strict=True)
-    ]
+    joined = []
+    for pieces, (dim, sharding) in zip(leaves, ways, strict=True):
+        shards = dict(pair for x in pieces for pair in jax_private.local_shards(x).items())
+        joined.append(parts.regroup(pieces[0], dim, sharding, axis, shards))
+    return joined
 
 
 def _aliases(arrays: Sequence[Any], at: int) -> list[jax.Array]:
     """Second owners of the same buffers, to donate in their place: a split into one part."""
     sizes, shardings = arrays[0].sharding.mesh.axis_sizes, [[x.sharding] for x in arrays]
     dims = [-1] * len(arrays)
-    split = jax_private.split_natively(arrays, dims, sizes, at, [sizes[at]], shardings, False)
+    split = jax_private.split_natively(arrays, dims, sizes, at, [sizes[at]], shardings)
     return [alias for (alias,) in split]
 
 

@@ -148,14 +148,6 @@ def keyed(arrays: Sequence[jax.Array], impls: Mapping[int, Any]) -> list[jax.Arr
     return typed
 
 
-def shards_of(array: jax.Array, donate: bool) -> dict[jax.Device, jax.Array]:
-    if not array.sharding.addressable_devices:
-        if donate:
-            array.delete()
-        return {}
-    return jax_private.local_shards(jax_private.take_over(array) if donate else array)
-
-
 def regroup(
     like: jax.Array,
     dim: int,

@@ -57,7 +57,9 @@ def split_by_mesh_axis(
     given = flat.arrays
     distinct = {id(array): array for array in given}
     plain, impls = parts.bare(list(distinct.values()))
-    pieces = _split(plain, mesh, mesh_axis, stops, meshes, donate)
+    pieces = _split(plain, mesh, mesh_axis, stops, meshes)
+    if donate:
+        jax_private.disown(plain)
     trees = []
     for number, part in enumerate(zip(*pieces, strict=True)):
         results = dict(zip(distinct, parts.keyed(part, impls), strict=True))
@@ -98,7 +100,7 @@ def _stops(sections: Any, size: int | None, axis: str) -> list[int]:
 
 
 def _split(
-    arrays: list[Any], mesh: Mesh, axis: str, stops: list[int], meshes: list[Mesh], donate: bool
+    arrays: list[Any], mesh: Mesh, axis: str, stops: list[int], meshes: list[Mesh]
 ) -> list[list[jax.Array]]:
     """The parts of each array."""
     ways = {
@@ -108,9 +110,9 @@ def _split(
     dims, shardings = zip(*[ways[array.sharding] for array in arrays], strict=True)
     if parts.is_local(mesh) and jax_private.can_regroup():
         cut = mesh.axis_sizes, mesh.axis_names.index(axis), stops
-        return jax_private.split_natively(arrays, dims, *cut, shardings, donate)
+        return jax_private.split_natively(arrays, dims, *cut, shardings)
     pieces = []
     for array, dim, targets in zip(arrays, dims, shardings, strict=True):
-        shards = parts.shards_of(array, donate)
+        shards = jax_private.local_shards(array)
         pieces.append([parts.regroup(array, dim, target, axis, shards) for target in targets])
     return pieces
