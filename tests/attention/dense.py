@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from hypothesis import strategies as st
 
 from meshift.attention import flash_attention
 
@@ -103,3 +104,31 @@ def check(inputs, attention=flash_attention, **options):
     results = compiled(with_gradients(attention, **options), *inputs)(*inputs)
     assert_matches(results, inputs, **options)
     return results
+
+
+@st.composite
+def calls(draw, longest=40):
+    """The inputs and options of any call."""
+    lengths = st.integers(1, longest)
+    queries = draw(lengths)
+    keys = draw(st.just(queries) | lengths)
+    batch, seed = draw(st.sampled_from([2, 1, 3])), draw(st.integers(0, 99))
+    inputs = arrays(
+        batch,
+        (queries, keys),
+        heads=draw(st.sampled_from([(4, 2), (2, 2), (4, 1), (9, 3), (1, 1)])),
+        dim=draw(st.sampled_from([8, 5, (8, 12)])),
+        bias=draw(st.none() | st.tuples(*[st.booleans()] * 4)),
+        dtype=draw(st.sampled_from([np.float32, np.float32, jnp.bfloat16])),
+        seed=seed,
+    )
+    side = st.none() | st.integers(0, longest // 2)
+    options = {
+        "causal": draw(st.booleans()),
+        "window": draw(st.tuples(side, side)),
+        "soft_cap": draw(st.sampled_from([None, 2.0])),
+        "scale": draw(st.sampled_from([None, 0.7])),
+    }
+    if draw(st.booleans()):
+        options["segment_ids"] = (documents(batch, queries, seed), documents(batch, keys, seed))
+    return inputs, options

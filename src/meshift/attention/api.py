@@ -85,7 +85,7 @@ def flash_attention(
     kernel = backends.choose(backend, platform, x, band, scoring, ring, interpret)
     if split is not None and split.guessed and not ring and isinstance(kernel, Blockwise):
         # XLA knows the sharding that tracing hides, and can partition plain JAX by itself.
-        kernel, split = dataclasses.replace(kernel, partitioned=True), None
+        kernel, split = dataclasses.replace(kernel, room=None), None
     if x.q.size and x.v.size:
         out = _run(x, kernel, band, split)
     else:

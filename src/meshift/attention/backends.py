@@ -59,12 +59,12 @@ def choose(
     if name == "tpu":
         from meshift.attention.tpu import Tpu
 
-        return Tpu(scoring, interpret)
+        return Tpu(scoring, interpret=interpret)
     if name == "gpu":
         from meshift.attention.gpu import Gpu
 
-        return Gpu(scoring, interpret, Gpu.tile_for(x))
-    return Cudnn(scoring) if name == "cudnn" else Blockwise(scoring)
+        return Gpu(scoring, Gpu.tile_for(x), interpret)
+    return Cudnn(scoring) if name == "cudnn" else Blockwise.tuned(scoring, x, band)
 
 
 def _traced(x: Operands) -> bool:

@@ -12,6 +12,7 @@ from jax.experimental.pallas import triton as pltriton
 from jax.typing import DTypeLike
 
 from meshift.attention.kernel import (
+    DIMENSIONS,
     Attended,
     Cotangent,
     Gradients,
@@ -22,22 +23,20 @@ from meshift.attention.kernel import (
     trimmed,
 )
 from meshift.attention.masks import Band
-from meshift.attention.sweeps import DIMENSIONS, Place, Sums, Sweep, Swept, Tiles
+from meshift.attention.sweeps import Place, Sums, Sweep, Swept, Tiles
 
 _LAUNCH = pltriton.CompilerParams(num_warps=4, num_stages=2)
 
 
 @dataclass(frozen=True)
 class Gpu(Swept):
-    tile: int = 64
-
     @staticmethod
     def tile_for(x: Operands) -> int:
         """Keeps a tile of keys within 16 KiB, so that every stage fits in shared memory."""
         row = _width(max(x.q.shape[3], x.v.shape[3])) * x.q.dtype.itemsize
         return min(64, 16384 // row)
 
-    def tiles(self, lengths: tuple[int, int]) -> tuple[int, int]:
+    def tile_size(self, lengths: tuple[int, int]) -> tuple[int, int]:
         return min(self.tile, _width(lengths[0])), min(self.tile, _width(lengths[1]))
 
     def forward(self, x: Operands, band: Band, dtype: DTypeLike) -> Attended:

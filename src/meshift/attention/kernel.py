@@ -1,6 +1,8 @@
 """What a back end provides, and the differentiable function made of it."""
 
 import functools
+from abc import abstractmethod
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -10,6 +12,26 @@ from jax.typing import DTypeLike
 
 from meshift.attention import tiles
 from meshift.attention.masks import Band
+
+# The dimensions of every array: batch, heads, groups (key heads), Queries, Keys and dim.
+DIMENSIONS = {
+    "q": "bQhd",
+    "k": "bKgd",
+    "v": "bKgd",
+    "bias": "bhQK",
+    "query_segments": "bQ",
+    "key_segments": "bK",
+    "d_out": "bQhd",
+    "peak": "bhQ",
+    "share": "bhQ",
+    "delta": "bhQ",
+    "out": "bQhd",
+    "total": "bhQ",
+    "dq": "bQhd",
+    "dk": "bKgd",
+    "dv": "bKgd",
+    "d_bias": "bhQK",
+}
 
 
 class Operands(NamedTuple):
@@ -76,17 +98,26 @@ class Gradients(NamedTuple):
     bias: Array | None
 
 
-class Kernel(Protocol):
-    """A back end. It is hashable, and gives its output and gradients the type `dtype`."""
-
-    def tiles(self, lengths: tuple[int, int]) -> tuple[int, int]:
-        """The size of a tile for so many queries and keys."""
+class Passes(Protocol):
+    """Hashable. Both passes give their arrays the type `dtype`, but for the bias's gradient."""
 
     def forward(self, x: Operands, band: Band, dtype: DTypeLike) -> Attended: ...
 
     def backward(
         self, x: Operands, band: Band, cotangent: Cotangent, dtype: DTypeLike, of_bias: bool
     ) -> Gradients: ...
+
+
+@dataclass(frozen=True)
+class Kernel(Passes):
+    """A back end, whose tiles have sides of at most `tile`."""
+
+    scoring: tiles.Scoring
+    tile: int
+
+    @abstractmethod
+    def tile_size(self, lengths: tuple[int, int]) -> tuple[int, int]:
+        """The sides of a tile for so many queries and keys."""
 
 
 def pad(x: Array, axis: int, multiple: int, value: float = 0) -> Array:
@@ -124,17 +155,17 @@ def _varies_over(x: Array) -> frozenset[str]:
     return jax.typeof(x).manual_axis_type.varying
 
 
-def attend(kernel: Kernel, band: Band, x: Operands) -> Array:
+def attend(kernel: Passes, band: Band, x: Operands) -> Array:
     """Runs a back end, with its backward pass as the derivative. `band` is static."""
     return _attend(kernel, band, varying(x, x))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(kernel: Kernel, band: Band, x: Operands) -> Array:
+def _attend(kernel: Passes, band: Band, x: Operands) -> Array:
     return kernel.forward(x, band, x.q.dtype).out
 
 
-def _forward(kernel: Kernel, band: Band, primals: Any) -> tuple[Array, Any]:
+def _forward(kernel: Passes, band: Band, primals: Any) -> tuple[Array, Any]:
     x = jax.tree.map(lambda primal: primal.value, primals)
     attended = kernel.forward(x, band, x.q.dtype)
     # Only the structure of residuals is static, so () and None stand for yes and no.
@@ -142,7 +173,7 @@ def _forward(kernel: Kernel, band: Band, primals: Any) -> tuple[Array, Any]:
     return attended.out, (x, attended, of_bias)
 
 
-def _backward(kernel: Kernel, band: Band, saved: Any, d_out: Any) -> tuple[Any]:
+def _backward(kernel: Passes, band: Band, saved: Any, d_out: Any) -> tuple[Any]:
     x, (out, peak, total), of_bias = saved
     if isinstance(d_out, jax.custom_derivatives.SymbolicZero):
         return (None,)

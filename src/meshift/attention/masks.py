@@ -42,23 +42,46 @@ def visible(
     band: Band,
     query_segments: Array | None = None,
     key_segments: Array | None = None,
+    key_axis: int = 1,
 ) -> Array | None:
-    """The mask of one `[queries, keys]` tile, or None if nothing can be hidden.
+    """The mask of one tile, or None if nothing can be hidden.
 
-    The segments come shaped to broadcast, as a column and as a row.
+    The segments come shaped to broadcast, as a column and a row.
     """
     tests = []
-    key = lax.broadcasted_iota(np.int32, shape, 1)
-    ahead = key - lax.broadcasted_iota(np.int32, shape, 0)
+    key = lax.broadcasted_iota(np.int32, shape, key_axis)
+    query = lax.broadcasted_iota(np.int32, shape, 1 - key_axis) + (first_query - first_key)
     if band.low is not None:
-        tests.append(ahead >= band.low + first_query - first_key)
+        tests.append(key >= query + band.low)
     if band.high is not None:
-        tests.append(ahead <= band.high + first_query - first_key)
+        tests.append(key <= query + band.high)
     if band.keys is not None:
         tests.append(key < band.keys - first_key)
     if query_segments is not None:
         tests.append(query_segments == key_segments)
     return functools.reduce(operator.and_, tests) if tests else None
+
+
+def clear(
+    size: tuple[int, int],
+    first_query: Index,
+    first_key: Index,
+    band: Band,
+    query_segments: Array | None = None,
+    key_segments: Array | None = None,
+) -> Index:
+    """Whether every query of a tile sees every key, so that it needs no mask."""
+    tests = []
+    if band.low is not None:
+        tests.append(first_key - (first_query + size[0] - 1) >= band.low)
+    if band.high is not None:
+        tests.append(first_key + size[1] - 1 - first_query <= band.high)
+    if band.keys is not None:
+        tests.append(first_key + size[1] <= band.keys)
+    if query_segments is not None and key_segments is not None:
+        ids = jnp.concatenate([query_segments, key_segments], axis=-1)
+        tests.append((ids == ids[..., :1]).all())
+    return functools.reduce(operator.and_, tests, True)
 
 
 def key_spans(

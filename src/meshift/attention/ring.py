@@ -28,6 +28,8 @@ from meshift.attention.kernel import (
 )
 from meshift.attention.masks import Band, Index
 
+_SMALLEST_TILE = 64
+
 
 @dataclass(frozen=True)
 class Ring:
@@ -48,6 +50,8 @@ class Ring:
         cls, kernel: Kernel, axes: tuple[str, ...], size: int, lengths: tuple[int, int], band: Band
     ) -> "Ring":
         """The order whose busiest device has the fewest tiles; contiguous if they tie."""
+        # Stripes save only what whole tiles skip, so a shard should be more than one.
+        kernel = replace(kernel, tile=min(kernel.tile, max(_SMALLEST_TILE, -(-max(lengths) // 2))))
         contiguous = cls(kernel, axes, size, lengths, False, range(size))
         striped = replace(contiguous, striped=True)
         work = contiguous.work(band)
@@ -59,14 +63,11 @@ class Ring:
 
     def work(self, band: Band) -> np.ndarray:
         """How many tiles of one head are not fully masked, by device and by source of keys."""
-        size = self.tiles(self.lengths)
+        size = self.kernel.tile_size(self.lengths)
         device, source = np.ogrid[: self.size, : self.size]
         between = self._between(band, device[..., None], source[..., None], np)
         start, stop = masks.key_spans(between, self.lengths, size)
         return np.broadcast_to((stop - start).sum(axis=-1), (self.size, self.size))
-
-    def tiles(self, lengths: tuple[int, int]) -> tuple[int, int]:
-        return self.kernel.tiles(lengths)
 
     def attend(self, band: Band, x: Operands) -> Array:
         """Attention of contiguous shards, differentiable."""
@@ -156,7 +157,12 @@ class Ring:
     def _shift(self, tree: Any, by: int) -> Any:
         if by % self.size == 0:
             return tree
-        return lax.ppermute(tree, self.axes, [(d, (d + by) % self.size) for d in range(self.size)])
+        # ppermute numbers devices by the mesh's order of axes, whatever order it is given.
+        mesh = jax.sharding.get_abstract_mesh()
+        axes = tuple(axis for axis in mesh.axis_names if axis in self.axes)
+        numbers = np.arange(self.size).reshape([mesh.shape[axis] for axis in axes])
+        ring = numbers.transpose([axes.index(axis) for axis in self.axes]).ravel()
+        return lax.ppermute(tree, axes, np.stack([ring, np.roll(ring, -by)], axis=1).tolist())
 
 
 def _merge(a: Attended, b: Attended) -> Attended:

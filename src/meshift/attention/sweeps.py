@@ -5,7 +5,7 @@ A TPU takes the run as one more grid axis, and a GPU as a loop.
 """
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,32 +22,13 @@ from meshift.attention.kernel import (
     Attended,
     Cotangent,
     Gradients,
+    Kernel,
     Operands,
     attended_shapes,
     gradient_shapes,
     trimmed,
 )
 from meshift.attention.masks import Band, Index
-
-# The dimensions of every array. Capitals go by tiles, small letters one at a time, and `d` whole.
-DIMENSIONS = {
-    "q": "bQhd",
-    "k": "bKgd",
-    "v": "bKgd",
-    "bias": "bhQK",
-    "query_segments": "bQ",
-    "key_segments": "bK",
-    "d_out": "bQhd",
-    "peak": "bhQ",
-    "share": "bhQ",
-    "delta": "bhQ",
-    "out": "bQhd",
-    "total": "bhQ",
-    "dq": "bQhd",
-    "dk": "bKgd",
-    "dv": "bKgd",
-    "d_bias": "bhQK",
-}
 
 # A tile of each array, always two-dimensional: figures for each query are a column, and for each
 # key a row.
@@ -85,10 +66,9 @@ class Sweep:
 
 
 @dataclass(frozen=True)
-class Swept(ABC):
+class Swept(Kernel):
     """A kernel made of sweeps, which a subclass runs."""
 
-    scoring: tiles.Scoring
     interpret: bool = False
 
     @property
@@ -97,19 +77,16 @@ class Swept(ABC):
         return self.interpret and pltpu.InterpretParams(detect_races=True)
 
     @abstractmethod
-    def tiles(self, lengths: tuple[int, int]) -> tuple[int, int]: ...
-
-    @abstractmethod
     def run(self, sweep: Sweep) -> Sequence[Array]: ...
 
     def forward(self, x: Operands, band: Band, dtype: DTypeLike) -> Attended:
-        sweep = _Sweeps(x, band, self.tiles(x.lengths), self.scoring, dtype).attention()
+        sweep = _Sweeps(x, band, self.tile_size(x.lengths), self.scoring, dtype).attention()
         return trimmed(Attended(*self.run(sweep)), attended_shapes(x))
 
     def backward(
         self, x: Operands, band: Band, cotangent: Cotangent, dtype: DTypeLike, of_bias: bool
     ) -> Gradients:
-        sweeps = _Sweeps(x, band, self.tiles(x.lengths), self.scoring, dtype, cotangent)
+        sweeps = _Sweeps(x, band, self.tile_size(x.lengths), self.scoring, dtype, cotangent)
         (dq,), (dk, dv) = self.run(sweeps.query_gradient()), self.run(sweeps.key_gradients())
         d_bias = self.run(sweeps.bias_gradient())[0] if of_bias else None
         return trimmed(Gradients(dq, dk, dv, d_bias), gradient_shapes(x))
@@ -281,7 +258,8 @@ class _Sweeps:
         corner = (at.Q * self.size[0], at.K * self.size[1])
         segments = (t.get("query_segments"), t.get("key_segments"))
         seen = masks.visible(self.size, *corner, band, *segments)
-        return tiles.logits(tiles.dot(t["q"], t["k"], (-1, -1)), t.get("bias"), seen, self.scoring)
+        offsets = tiles.offsets(t.get("bias"), seen, np.float32)
+        return tiles.logits(tiles.dot(t["q"], t["k"], (-1, -1)), offsets, self.scoring)
 
     def _gradients(self, table: Any, at: Place, t: Tiles) -> tuple[Array, Array, Array]:
         scores, slope = self._logits(table, at, t)
@@ -293,4 +271,5 @@ class _Sweeps:
 
 def _divmod(a: Index, b: int) -> tuple[Index, Index]:
     """For what is never negative: `//` and `%` would lower to sign corrections."""
+    a = lax.convert_element_type(a, np.int32)
     return lax.div(a, np.int32(b)), lax.rem(a, np.int32(b))

@@ -3,6 +3,7 @@
 Tiles are `[..., tokens, dim]`, and figures kept for each query are `[..., queries, 1]`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,23 +51,23 @@ def dot(a: Array, b: Array, over: tuple[int, int]) -> Array:
     )
 
 
-def logits(
-    products: Array, bias: Array | None, visible: Array | None, scoring: Scoring
-) -> tuple[Array, Array | None]:
+def offsets(bias: Array | None, visible: Array | None, dtype: DTypeLike) -> Array | None:
+    """What to add to the logits: the bias, or -inf where a key is hidden."""
+    bias = None if bias is None else bias.astype(dtype)
+    if visible is None:
+        return bias
+    return jnp.where(visible, jnp.zeros((), dtype) if bias is None else bias, -np.inf)
+
+
+def logits(products: Array, offsets: Array | None, scoring: Scoring) -> tuple[Array, Array | None]:
     """The logits, and the slope of the soft cap if there is one."""
     slope = None
     if scoring.soft_cap is None:
-        scores = products * scoring.scale
+        scores = products if scoring.scale == 1 else products * scoring.scale
     else:
         squashed = jnp.tanh(products * (scoring.scale / scoring.soft_cap))
         scores, slope = squashed * scoring.soft_cap, 1 - squashed * squashed
-    if bias is not None:
-        scores += bias.astype(scores.dtype)
-    if visible is not None:
-        scores = lax.select(
-            jnp.broadcast_to(visible, scores.shape), scores, lax.full_like(scores, -np.inf)
-        )
-    return scores, slope
+    return scores if offsets is None else scores + offsets, slope
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Softmax:
@@ -77,11 +78,16 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Softmax:
     )
 
 
-def absorb(state: Softmax | None, scores: Array, v: Array) -> Softmax:
-    """Takes in one more tile of keys; None stands for none before."""
+def absorb(
+    state: Softmax | None, scores: Array, v: Array, hint: Callable[[Array], Array] = lambda x: x
+) -> Softmax:
+    """Takes in one more tile of keys; None stands for none before.
+
+    `hint` is an identity that a back end may apply to the peak for its compiler's sake.
+    """
     before = floor(scores.dtype) if state is None else state.peak
     peak = jnp.maximum(before, scores.max(axis=-1, keepdims=True))
-    weights = jnp.exp(scores - peak)
+    weights = jnp.exp(scores - hint(peak))
     values, total = dot(weights, v, (-1, -2)), weights.sum(axis=-1, keepdims=True)
     if state is None:
         return Softmax(values, peak, total)

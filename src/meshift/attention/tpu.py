@@ -12,7 +12,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from meshift.attention.sweeps import DIMENSIONS, Place, Sweep, Swept
+from meshift.attention.kernel import DIMENSIONS
+from meshift.attention.sweeps import Place, Sweep, Swept
 
 _LANES = 128
 
@@ -26,7 +27,7 @@ _WRITTEN = _READ | {"bhQ": "bhQ1"}
 class Tpu(Swept):
     tile: int = 512
 
-    def tiles(self, lengths: tuple[int, int]) -> tuple[int, int]:
+    def tile_size(self, lengths: tuple[int, int]) -> tuple[int, int]:
         """As few tiles as will do, and then as little padding."""
         q, k = (pl.cdiv(n, pl.cdiv(n, self.tile) * _LANES) * _LANES for n in lengths)
         return q, k
