@@ -1,30 +1,33 @@
 """Short ways to run a model in tests."""
 
+import contextlib
+
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh
 
 from meshift.models import decoder, open_model
 from meshift.models.layers import Pass
 from meshift.models.load import load_params
-from meshift.notation import parse_mesh
+
+# Compiling is nearly all that these tests cost, and this cuts it to a half or a fifth.
+QUICK = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    QUICK["xla_cpu_use_fusion_emitters"] = False
 
 
-def abstract_mesh(text):
-    sizes = parse_mesh(text)
-    return AbstractMesh(tuple(sizes.values()), tuple(sizes))
+def quickly(function, *args, mesh=None):
+    with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
+        return jax.jit(function, compiler_options=QUICK)(*args)
 
 
-def placed(shapes, plan, mesh):
-    return jax.tree.map(
-        lambda leaf, sharding: leaf.update(sharding=sharding),
-        shapes,
-        plan.fit(shapes, mesh).shardings,
-    )
+def loaded(model, mesh, plan=None):
+    shapes = model.shapes()
+    shardings = (plan or model.plan()).fit(shapes, mesh).shardings
+    return load_params(model, jax.tree.map(lambda x, s: x.update(sharding=s), shapes, shardings))
 
 
 def logits_of(name, tokens):
     model = open_model(name)
     run = Pass(np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape))
-    forward = jax.jit(lambda params: decoder.logits(model.config, params, tokens, run))
-    return np.asarray(forward(load_params(model, model.shapes())))
+    params = load_params(model, model.shapes())
+    return np.asarray(quickly(lambda p: decoder.logits(model.config, p, tokens, run), params))

@@ -3,7 +3,7 @@
 import json
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from tests.data.tokenizing import make_tokenizer
 
@@ -121,3 +121,7 @@ def write_model(folder, config, weights=None, files=1):
         own = {name: array for name, array in weights.items() if homes[name] == file}
         save_file(own, folder / file, metadata={"format": "pt"})
     return folder
+
+
+def read_folder(folder):
+    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}

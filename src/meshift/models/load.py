@@ -47,7 +47,7 @@ def find_weights(model: Model) -> dict[str, Stored]:
         for name, one in _read_header(path).items()
         if not name.endswith(config.buffers)
     }
-    wanted = {name: one for one in config.tensors() for name in _names(model, one)}
+    wanted = {name: one for one in config.tensors() for name in stored_names(model, one)}
     rows = []
     if config.tied and (head := stored.pop(_HEAD, None)):
         embedding = next(name for name, one in wanted.items() if one.path == "embedding")
@@ -71,7 +71,10 @@ def load_params(model: Model, like: Params) -> Params:
     """The weights, with the dtypes and shardings of the `ShapeDtypeStruct`s in `like`."""
     stored = find_weights(model)
     return nest(
-        (tensor, _load(tensor, [stored[n] for n in _names(model, tensor)], leaf_at(like, tensor)))
+        (
+            tensor,
+            _load(tensor, [stored[n] for n in stored_names(model, tensor)], leaf_at(like, tensor)),
+        )
         for tensor in model.config.tensors()
     )
 
@@ -95,7 +98,7 @@ def _load(tensor: Tensor, stored: list[Stored], like: jax.ShapeDtypeStruct) -> j
     return assemble(like.shape, sharding, shards, dtype=like.dtype)
 
 
-def _names(model: Model, tensor: Tensor) -> list[str]:
+def stored_names(model: Model, tensor: Tensor) -> list[str]:
     return [tensor.name.format(at) for at in range(model.config.layers if tensor.stacked else 1)]
 
 

@@ -18,6 +18,15 @@ from meshift.notation import counted
 MOST_LOCAL_HOSTS = 64
 MOST_TOKENS_A_STEP = 2**28
 _MOST_STEPS = 2**31 - 1
+# What transformers' Trainer calls some settings, where the spelling gives no hint.
+_OTHER_TOOLS = {
+    "learning_rate": "lr",
+    "output_dir": "out",
+    "max_grad_norm": "clip",
+    "gradient_accumulation_steps": "accumulate",
+    "gradient_checkpointing": "remat",
+    "lr_scheduler_type": "decay",
+}
 
 _JOB, _DATA, _OPTIMIZER = "Job", "Data", "Optimizer"
 _MESH, _SAFETY, _METRICS = "Hosts and mesh", "Snapshots and checkpoints", "Metrics"
@@ -141,7 +150,8 @@ def parse(values: Mapping[str, Any], source: str = "") -> dict[str, Any]:
         shown = json.dumps(value, default=str, ensure_ascii=False)[:60]
         place = f"{key(name)[:60]} = {shown}" if source else f"--{key(name)} {shown}"
         if name not in FIELDS:
-            near = suggestion(key(name)[:60], map(key, FIELDS)) if len(rows) < 50 else ""
+            meant = _OTHER_TOOLS.get(name, key(name)[:60])
+            near = suggestion(meant, map(key, FIELDS)) if len(rows) < 50 else ""
             rows.append((place, f"is not a setting.{near}"))
             continue
         try:

@@ -1,0 +1,78 @@
+"""`meshift demo`."""
+
+import dataclasses
+import itertools
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+_CAUSES = {"planned": "changing the mesh", "host_lost": "kill -9", "host_joined": "adding a host"}
+
+
+def command(
+    out: Annotated[
+        Path, typer.Option(metavar="FOLDER", help="Gets a number added if it exists.")
+    ] = Path("demo-run"),
+    steps: Annotated[int, typer.Option(metavar="N", min=10, help="Steps to train.")] = 80,
+) -> None:
+    """Train a small GPT-2 on three hosts: change its mesh, kill a host and add one back."""
+    from meshift.cli._fine_tune import fine_tune
+    from meshift.cli._progress import Display, cost
+    from meshift.report.run_files import write_report
+    from meshift.train.demo import STEP_SECONDS, Mishaps, PacedJob, write_model, write_text
+    from meshift.train.job import Job, prepare
+    from meshift.train.settings import Settings
+
+    folder = _new_folder(out)
+    calm = Settings(
+        model=str(write_model(folder / "first-model")),
+        data=(str(write_text(folder / "python-reference.txt")),),
+        out=str(folder / "undisturbed"),
+        steps=steps,
+        batch=12,
+        seq=32,
+        lr=2e-3,
+        warmup=steps // 10,
+        checkpoint_every=0,
+        devices_per_host=1,
+    )
+    rough = dataclasses.replace(
+        calm,
+        out=str(folder / "run"),
+        hosts=3,
+        devices_per_host=2,
+        mesh="fsdp=2,tensor=3",
+        remesh=(f"{steps // 5}:fsdp=6",),
+    )
+    mishaps = Mishaps(folder / "run", kill_at=steps * 9 // 20)
+    typer.echo(
+        "A small GPT-2 learns the Python language reference, on 3 hosts of 2 devices each.\n"
+        "Its mesh will change, host 0 will be killed, and a new host will join.\n"
+        f"Each step is held to at least {STEP_SECONDS} s, to leave time for all that.\n"
+    )
+    job: Job = PacedJob(**vars(prepare(rough)))
+    losses = fine_tune(job, Display(job.settings, step_lines=10), mishaps).losses
+    typer.echo("\nThe same job again, undisturbed, on one device.\n")
+    job = prepare(calm)
+    expected = fine_tune(job, Display(job.settings, step_lines=2)).losses
+    page, _ = write_report([folder / "run", folder / "undisturbed"], folder)
+
+    typer.echo("\nWhat it cost")
+    for change in mishaps.changes:
+        cause, meshes = _CAUSES[change["reason"]], f"{change['from']} -> {change['to']}"
+        typer.echo(f"  {cause:<19}{meshes:<27}{cost(change)}")
+    if not any(change["reason"] == "host_joined" for change in mishaps.changes):
+        typer.echo("  The job ended before the new host was ready. Give it more --steps.")
+    worst = max(abs(losses[step] - expected[step]) for step in range(steps))
+    typer.echo(
+        f"The loss fell from {losses[0]:.3f} to {losses[steps - 1]:.3f}, and no step's differs"
+        f" from the undisturbed run's by more than {worst:.1e}.\nBoth runs are drawn in {page}"
+    )
+
+
+def _new_folder(wanted: Path) -> Path:
+    numbered = (Path(f"{wanted.resolve()}-{n}") for n in itertools.count(2))
+    folder = next(one for one in itertools.chain([wanted], numbered) if not one.exists())
+    folder.mkdir(parents=True)
+    return folder

@@ -1,0 +1,117 @@
+"""What `meshift demo` trains, and what it does to the job. Needs no download."""
+
+import json
+import os
+import signal
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from meshift import elastic
+from meshift.extras import needs
+from meshift.models import open_model
+from meshift.models.load import WEIGHTS, stored_names
+from meshift.train.job import Job
+from meshift.train.record import Event
+from meshift.train.step import Rows
+
+STEP_SECONDS = 0.4
+_END = "<|endoftext|>"
+_CONFIG = {
+    "model_type": "gpt2",
+    "vocab_size": 257,
+    "n_embd": 96,
+    "n_head": 6,
+    "n_layer": 2,
+    "n_positions": 64,
+    "bos_token_id": 256,
+    "eos_token_id": 256,
+}
+
+
+def write_text(path: Path) -> Path:
+    """The Python language reference, which ships with Python for `help()`."""
+    path.write_text("\n".join(topics[name] for name in sorted(topics)), encoding="utf-8")
+    return path
+
+
+def write_model(folder: Path) -> Path:
+    """A new GPT-2 of a quarter of a million parameters, whose tokens are bytes."""
+    with needs("train"):
+        from safetensors.numpy import save_file
+
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(_CONFIG))
+    (folder / "tokenizer.json").write_text(json.dumps(_byte_tokenizer()))
+    model, rng = open_model(folder), np.random.default_rng(0)
+    weights = {
+        name: rng.normal(float(one.path.endswith("norm/weight")), 0.02, one.stored_shape)
+        for one in model.config.tensors()
+        for name in stored_names(model, one)
+    }
+    save_file({name: w.astype(np.float32) for name, w in weights.items()}, folder / WEIGHTS)
+    return folder
+
+
+def _byte_tokenizer() -> dict[str, Any]:
+    # Byte-level tokenizers spell a printable byte as itself, and the others from U+0100 on.
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    letters = map(chr, [*printable, *range(256, 512 - len(printable))])
+    by_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    vocab = {token: at for at, token in enumerate([*letters, _END])}
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": vocab[_END], "content": _END, "special": True, **flags}],
+        "pre_tokenizer": by_bytes,
+        "decoder": by_bytes,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
+
+
+@dataclass(frozen=True)
+class PacedJob(Job):
+    """Takes `STEP_SECONDS` a step or more. A fast machine would be done before a host can start.
+
+    The first batch on a mesh is never held back, so the pauses are the real ones.
+    """
+
+    _asked: dict[tuple[int, Mesh], float] = field(default_factory=dict)
+
+    def batch(self, at: int, mesh: Mesh) -> Rows:
+        if before := self._asked.get((at - 1, mesh)):
+            time.sleep(max(0, before + STEP_SECONDS - time.monotonic()))
+        self._asked[at, mesh] = time.monotonic()
+        return super().batch(at, mesh)
+
+
+class Mishaps:
+    """Listens to a job: kills host 0 at a step, and adds a host once it has recovered.
+
+    Attributes:
+        changes: The `remesh` events so far.
+    """
+
+    def __init__(self, run: Path, kill_at: int) -> None:
+        self._run, self._kill_at = run, kill_at
+        self._victim: Event | None = None
+        self._killed = self._replaced = False
+        self.changes: list[Event] = []
+
+    def __call__(self, event: Event) -> None:
+        if event["event"] == "host_up":
+            self._victim = event if event["host"] == 0 else self._victim
+        elif event["event"] == "step" and event["step"] >= self._kill_at:
+            if self._victim and not self._killed:
+                self._killed = True
+                os.killpg(self._victim["pgid"], signal.SIGKILL)
+        elif event["event"] == "remesh":
+            self.changes.append(event)
+            if event["reason"] == "host_lost" and not self._replaced:
+                self._replaced = True
+                elastic.join(self._run, wait=False)

@@ -1,0 +1,54 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from meshift import make_mesh
+from meshift.models import vocabulary
+from meshift.models.vocabulary import Vocabulary
+from tests.models.running import quickly
+
+MESHES = ["fsdp=1", "fsdp=6", "data=2,tensor=3", "data=2,fsdp=2,seq=2"]
+
+
+@settings(max_examples=2)
+@given(st.sampled_from(MESHES), st.integers(2, 60), st.integers(1, 6), st.integers(1, 9))
+@example("tensor=2,fsdp=4", 5, 1, 3)  # Some devices hold nothing but padding.
+@example("fsdp=2,tensor=2,seq=2", 11, 4, 10)  # More tokens than words: the table is gathered.
+def test_lookup_loss_and_gradients_equal_numpy(mesh, size, rows, length):
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(size, 6)).astype(np.float32)
+    inputs, targets = rng.integers(0, size, (2, rows, length))
+    weights = rng.integers(0, 3, (rows, length)).astype(np.float32)
+
+    def loss(table):
+        split = Vocabulary.for_batch(size, inputs.shape)
+        spread = split.spread(table)
+        return 3 * split.cross_entropy(spread, -split.embed(spread, inputs), targets, weights)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(vocabulary, "_MOST_LOGITS", 1)
+        patch.setattr(vocabulary, "_FEWEST_TOKENS", 4)
+        value, gradient = quickly(jax.value_and_grad(loss), table, mesh=make_mesh(mesh))
+
+    x, hit = -table[inputs].astype(np.float64), np.eye(size)[targets]
+    odds = np.exp(x @ table.T)
+    odds /= odds.sum(-1, keepdims=True)
+    d_logits = 3 * weights[..., None] * (odds - hit)
+    expected = np.einsum("btv,btd->vd", d_logits, x)
+    np.add.at(expected, inputs, -d_logits @ table)
+    np.testing.assert_allclose(value, -3 * (weights * np.log((odds * hit).sum(-1))).sum(), 1e-5)
+    np.testing.assert_allclose(gradient, expected, atol=2e-4)
+
+
+def test_the_logits_of_a_long_batch_are_never_held_whole():
+    size, tokens = 50257, np.zeros((8, 1024), np.int32)
+
+    def loss(table, x):
+        split = Vocabulary.for_batch(size, tokens.shape)
+        return split.cross_entropy(split.spread(table), x, tokens, np.ones(tokens.shape, "f4"))
+
+    shapes = jax.ShapeDtypeStruct((size, 8), "f4"), jax.ShapeDtypeStruct((*tokens.shape, 8), "f4")
+    compiled = jax.jit(jax.grad(loss, (0, 1))).lower(*shapes).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * tokens.size * size / 3

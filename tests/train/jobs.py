@@ -1,0 +1,49 @@
+"""Jobs on the `inputs` fixture, and their oracle."""
+
+import json
+
+import jax
+
+from meshift import make_mesh
+from meshift.data import PackedRows, tokenize
+from meshift.train.job import prepare
+from meshift.train.settings import Settings
+from meshift.train.step import first_state
+from tests.models import oracle
+from tests.models.running import QUICK, loaded
+from tests.models.tiny import read_folder
+
+
+def job_on(inputs, model="gpt2", **settings):
+    files = {"model": str(inputs / model), "data": (str(inputs / "*.jsonl"),)}
+    usual = {"out": str(inputs / "never"), "text_field": "body", "shuffle": False, "seq": 32}
+    return prepare(Settings(**files | usual | settings))
+
+
+def rows_of(inputs, seq=32):
+    return PackedRows(tokenize(inputs / "*.jsonl", inputs / "gpt2", text_field="body"), seq)
+
+
+def oracle_loss(model, rows, weights=None):
+    config = json.loads((model / "config.json").read_text())
+    return oracle.mean_loss(config, weights or read_folder(model), rows)
+
+
+def run_steps(job, mesh, count=1):
+    """The first state, and then each step's state and metrics, in this process."""
+    mesh = make_mesh(mesh)
+    state = first_state(loaded(job.model, mesh))
+    shardings = job.plan.fit(state, mesh).shardings
+    state = jax.device_put(state, shardings)
+    step = jax.jit(job.step, out_shardings=(shardings, None), compiler_options=QUICK)
+    found = [(state, {})]
+    for at in range(count):
+        batch = job.batch(at, mesh)
+        with jax.set_mesh(mesh):
+            found.append(jax.device_get(step(jax.device_put(found[-1][0], shardings), batch)))
+    return jax.device_get(found)
+
+
+def read_events(run, kind):
+    events = map(json.loads, (run / "events.jsonl").read_text().splitlines())
+    return [event for event in events if event["event"] == kind]

@@ -1,0 +1,92 @@
+"""Bad flags, models and data, all refused before a host starts."""
+
+import io
+import shlex
+import sys
+
+import pytest
+from rich.text import Text
+
+from meshift import cli
+from meshift.cli._progress import Display
+from meshift.train.settings import FIELDS, Settings, key
+from tests.models.tiny import GPT2, write_model
+
+
+@pytest.fixture
+def train(inputs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def call(flags):
+        usual = ["--model", str(inputs / "gpt2"), "--data", str(inputs / "part0.jsonl")]
+        words = ["meshift", "train", *usual, "--text-field", "body", *shlex.split(flags)]
+        monkeypatch.setattr(sys, "argv", words)
+        with pytest.raises(SystemExit) as end:
+            cli.main()
+        return end.value.code
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--steps 0 --lr fast", "2 settings"),
+        ("--lr nan", "--lr"),
+        ("--dropout 1", "less than 1"),
+        ("--out ''", "not empty"),
+        ("--batch 4 --accumulate 5", "more than --batch 4"),
+        ("--batch 1000000 --seq 1000", "tokens a step"),
+        ("--hosts 5000", "on one machine"),
+        ("--evaluate-every 2", "--held-out"),
+        ("--held-out 100000", "Cannot hold out"),
+        ("--seq 33", "32 positions"),
+        ("--model ./absent", "no folder"),
+        ("--data absent.txt", "absent.txt"),
+        ("--text-field bdy", "bdy"),
+        ("--plan absent.toml", "absent.toml"),
+        ("--config absent.toml", "absent.toml"),
+        ("--mesh fsdp:2", "fsdp:2"),
+        ("--remesh fsdp=2", "STEP:MESH"),
+        ("--steps 4 --remesh 4:fsdp=1", "0 to 3"),
+        ("--hosts 2 --min-hosts 3", "more than"),
+        ("--resume", "no run to resume"),
+        ("--callback hooks", "MODULE:FUNCTION"),
+        ("--callback json:absent", "cannot be imported"),
+    ],
+)
+def test_a_bad_flag_gets_a_message_and_leaves_no_folder(train, tmp_path, flags, cause):
+    assert cause in train(flags)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_model_in_the_out_folder_is_not_overwritten(train, tmp_path):
+    write_model(tmp_path / "model", GPT2)
+    assert "already holds" in train("--out .")
+
+
+def test_a_token_that_the_model_lacks_is_refused(train, tmp_path):
+    write_model(tmp_path / "small", GPT2 | {"vocab_size": 100})
+    assert "vocab_size is 100" in train("--model small")
+
+
+def test_help_lists_every_setting(train, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    assert train("--help") == 0
+    shown = Text.from_ansi(capsys.readouterr().out).plain
+    assert [name for name in FIELDS if f"--{key(name)} " not in shown] == []
+
+
+def test_a_terminal_gets_a_bar_and_text_stays_text(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", screen := io.StringIO())
+    for name, value in {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "100"}.items():
+        monkeypatch.setenv(name, value)
+    display = Display(Settings(model="m", data=(), steps=9, batch=10, seq=50))
+    display({"event": "start"})
+    display({"event": "step", "step": 2, "loss": 1.5, "mesh": "fsdp=2", "seconds": 0.25})
+    display({"event": "warning", "message": "[red]f32[/3] :smile:"})
+    display.close()
+    shown = Text.from_ansi(screen.getvalue()).plain
+    assert "3/9 loss 1.5000  fsdp=2  2,000 tokens/s" in shown
+    assert "[red]f32[/3] :smile:" in shown
