@@ -86,9 +86,7 @@ def describe_placement(events):
     for event in events:
         if event["event"] == "remesh" and "bytes_in_rank_order" in event:
             placed, plain = event["bytes_between_hosts"], event["bytes_in_rank_order"]
-            print(
-                f"{event['reason']}: {bytes_text(placed)} crossed, in rank order {bytes_text(plain)}"
-            )
+            print(f"{event['reason']}: {bytes_text(placed)} sent, {bytes_text(plain)} unplaced")
 
 
 def main():

@@ -41,7 +41,11 @@ class Job:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, kind, error, traceback):
+        if error:
+            told = [e for e in self.events() if e["event"] not in ("step", "snapshot")]
+            story = map(str, [*told[-16:], *self.events("step")[-1:], self.output()])
+            error.add_note("\n".join(story))
         self.process.kill()
         self.process.wait()
         for pgid in {pgid for _, pgid in self.leftovers()}:
@@ -64,9 +68,7 @@ class Job:
             if found := condition():
                 return found
             if ended or time.monotonic() > end:
-                told = [e for e in self.events() if e["event"] not in ("step", "snapshot")]
-                story = "\n".join(map(str, [*told[-12:], *self.events("step")[-1:]]))
-                raise AssertionError(f"No {what}.\n{story}\n{self.output()}")
+                raise AssertionError(f"No {what}.")
             time.sleep(pause)
 
     def wait(self, kind, after=0.0, **fields):

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -23,9 +24,13 @@ pytestmark = [
 ]
 
 # A head's API server asks cloud metadata addresses where it is, even with usage statistics off
-# and no dashboard. Nothing here needs that server.
+# and no dashboard. Nothing here needs that server. And Ray would find a node's own address by
+# looking up the route to a public one, unless clusters are off, as they are in all but this process.
 RAY_START = """
-import ray._private.node, ray.scripts.scripts
+import sys, ray._private.node, ray.scripts.scripts
+own_address = sys.argv.pop(1)
+ray._private.ray_constants.ENABLE_RAY_CLUSTER = True
+ray._private.services.node_ip_address_from_perspective = lambda address=None: own_address
 ray._private.node.Node.start_api_server = lambda *args, **kwargs: None
 ray.scripts.scripts.main()
 """
@@ -43,9 +48,10 @@ class Nodes:
             flags += [f"--temp-dir={self.folder}"]
         flags += [f"--node-ip-address={self.network.address(node)}", "--disable-usage-stats"]
         flags += ["--object-store-memory=80000000", f"--plasma-directory={self.folder}", "--block"]
+        command = [sys.executable, "-c", RAY_START, self.network.address(node), "start", *flags]
         with self.log(node).open("w") as log:
             self.started[node] = subprocess.Popen(
-                [*self.network.prefix(node), sys.executable, "-c", RAY_START, "start", *flags],
+                [*self.network.prefix(node), *command],
                 stdout=log,
                 stderr=log,
                 env=os.environ | {"PYTHONUNBUFFERED": "1"},
@@ -77,6 +83,9 @@ class Nodes:
 @pytest.fixture
 def nodes(monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     # Ray's sockets need a short path.
     with namespaces.network(4) as network, tempfile.TemporaryDirectory(dir="/tmp") as folder:
         cluster = Nodes(network, folder)

@@ -202,7 +202,9 @@ class Controller:
 
     async def _retire(self, world: World) -> dict[int, dict[str, Any] | None]:
         """Ends a world's workers. Every host either answers or is found to be lost."""
-        fates = await asyncio.gather(*(self.roster.retire(w.host, w.number) for w in world.workers))
+        fates = await asyncio.gather(
+            *(self.roster.retire(w.host, w.number, live=True) for w in world.workers)
+        )
         return dict(zip(world.numbers, fates, strict=True))
 
     async def _recover(self, world: World, broken: Broken) -> None:

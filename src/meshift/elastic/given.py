@@ -21,7 +21,7 @@ from meshift import jax_private
 from meshift.elastic import causes, client
 from meshift.elastic.folder import Folder
 from meshift.elastic.job import Functions, Options, Result, TrainingError
-from meshift.elastic.link import Link, Message
+from meshift.elastic.link import Link, Message, next_item
 from meshift.elastic.local import LocalCluster
 from meshift.elastic.roster import Host, Peer, Roster
 from meshift.elastic.session import Session, signals
@@ -103,10 +103,7 @@ def run_in_given_world(
             client.ask(address, secret, ask="stop", signal=name)
 
     with signals(pass_on):
-        while True:
-            with contextlib.suppress(queue.Empty):
-                ending = ended.get(timeout=0.2)
-                break
+        ending = next_item(ended)
     if ending["kind"] == "closed":
         raise TrainingError("Process 0 ended the job, or was lost. See its message.")
     if ending["error"]:

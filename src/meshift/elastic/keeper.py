@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from meshift.elastic import children
-from meshift.elastic.link import Link, Message, give_up_after
+from meshift.elastic.link import Link, Message, give_up_after, next_item
 from meshift.elastic.snapshot import Snapshot
 from meshift.elastic.store import Store, keeper_channel, open_files, pull
 from meshift.errors import PeerError
@@ -76,7 +76,7 @@ class Keeper:
         self._link.listen(self._inbox.put)
         threading.Thread(target=self._watch, daemon=True).start()
         try:
-            while (message := self._inbox.get())["kind"] != "closed":
+            while (message := next_item(self._inbox))["kind"] != "closed":
                 getattr(self, f"on_{message.pop('kind')}")(**message)
         finally:
             for worker in self._workers.values():
@@ -95,11 +95,12 @@ class Keeper:
             pass_fds=[*self._store.files, *self._terminal],
         )
 
-    def on_retire(self, call: int, worker: int) -> None:
-        """Ends a worker and all transfers, and says what is known of how the worker fared."""
+    def on_retire(self, call: int, worker: int, live: bool) -> None:
+        """Ends a worker, with its generation's transfers if it was live, and tells its fate."""
         process = self._workers.pop(worker, None)
         code = children.end(process) if process else None
-        self._transfers.end_all()
+        if live:
+            self._transfers.end_all()
         self._note_oom_kills()
         size = os.fstat(self._log.fileno()).st_size
         tail = os.pread(self._log.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))

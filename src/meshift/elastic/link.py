@@ -1,15 +1,17 @@
 """Messages between the controller and a keeper or worker. Imports no JAX."""
 
+import contextlib
 import queue
 import socket
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from meshift.errors import PeerError
 from meshift.transfer.wire import Channel
 
 Message = dict[str, Any]
+T = TypeVar("T")
 
 
 class Link:
@@ -59,6 +61,13 @@ class Link:
             pass
         finally:
             deliver({"kind": "closed"})
+
+
+def next_item(inbox: "queue.SimpleQueue[T]") -> T:
+    """Waits in short turns: a signal that another thread caught would not end a long one."""
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return inbox.get(timeout=0.1)
 
 
 def give_up_after(channel: Channel, seconds: float) -> None:

@@ -181,13 +181,11 @@ class Roster:
     async def worker(self, host: Host) -> Peer:
         """The host's standby, or a new one if that has died in waiting."""
         if host.standby and host.standby.done() and not host.standby.exception():
-            await self._retire_if_closed(host, host.standby.result())
+            worker = host.standby.result()
+            if worker.closed:
+                host.standby = None
+                await self.retire(worker.host, worker.number)
         return await asyncio.shield(self.standby(host))
-
-    async def _retire_if_closed(self, host: Host, worker: Peer) -> None:
-        if worker.closed:
-            host.standby = None
-            await self.retire(worker.host, worker.number)
 
     async def _start_worker(self, host: Host) -> Peer:
         number = next(self._worker_numbers)
@@ -205,14 +203,16 @@ class Roster:
             raise Broken(f"{cause}. Its last output:\n{tail}" if tail else cause) from error
         return worker
 
-    async def retire(self, number: int, worker: int) -> dict[str, Any] | None:
+    async def retire(
+        self, number: int, worker: int, *, live: bool = False
+    ) -> dict[str, Any] | None:
         """Ends a worker. Returns its fate, or None once it is clear that its host is lost."""
         host = self.hosts.get(number)
         if not host or not host.keeper:
             return None
         _disown(host.workers.pop(worker, None))
         try:
-            return dict(await host.keeper.call("retire", worker=worker))
+            return dict(await host.keeper.call("retire", worker=worker, live=live))
         except Broken:
             return None
 

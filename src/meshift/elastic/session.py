@@ -14,7 +14,7 @@ from meshift.elastic import causes
 from meshift.elastic.controller import Controller
 from meshift.elastic.folder import VERSION, Folder, read_events
 from meshift.elastic.job import Options, Result, Stopped, tidy_mesh
-from meshift.elastic.link import Message
+from meshift.elastic.link import Message, next_item
 from meshift.elastic.roster import Roster
 from meshift.errors import InputError, MeshiftError
 from meshift.transfer import wire
@@ -65,13 +65,9 @@ class Session:
         with signals(lambda name: self._soon(self._stop, name)):
             thread.start()
             try:
-                while True:
-                    with contextlib.suppress(queue.Empty):
-                        # A signal that another thread caught does not end the wait.
-                        if (event := self._events.get(timeout=0.2)) is None:
-                            break
-                        if on_event:
-                            on_event(event)
+                while (event := next_item(self._events)) is not None:
+                    if on_event:
+                        on_event(event)
             except BaseException as error:
                 self._soon(self._abort, f"{type(error).__name__} in on_event")
                 raise
@@ -126,7 +122,7 @@ class Session:
                 raise job.stopped() from None
         except BaseException as error:
             status = "stopped" if isinstance(error, Stopped) else "failed"
-            refused = status == "failed" and not job.losses
+            refused = status == "failed" and not job.members
             ending = causes.failure_report(error)
             raise
         finally:
