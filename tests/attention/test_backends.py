@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from meshift import make_mesh
 from meshift.attention import flash_attention, gpu, tpu
 from meshift.errors import InputError
-from tests.attention.dense import arrays, check, compiled, documents, with_gradients
+from tests.attention.dense import arrays, check, documents, with_gradients
 from tests.worlds import run_world
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
@@ -96,7 +96,8 @@ def test_auto_lowers_to_four_pallas_kernels(platform, dim, dtype, bias, ring):
 )
 def test_odd_shapes_lower(platform, lengths, dim, bias):
     text = lowered(platform, arrays(1, lengths, (2, 1), dim, bias), backend=platform)
-    assert text.count(KERNEL[platform]) == 4
+    # A bias that is the same for all keys has no gradient to compute.
+    assert text.count(KERNEL[platform]) == 3 + bias[3]
 
 
 @pytest.fixture

@@ -3,8 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from meshift.attention import flash_attention
+from meshift.attention import cutter, flash_attention
 from tests.attention.dense import (
     arrays,
     assert_matches,
@@ -17,18 +18,19 @@ from tests.attention.dense import (
 )
 
 
-@settings(max_examples=10)
-@given(calls())
-def test_any_call_equals_the_dense_result(small_tiles, call):
+@settings(max_examples=8)
+@given(calls(), st.booleans())
+def test_any_call_equals_the_dense_result(small_tiles, monkeypatch, call, as_if_large):
+    monkeypatch.setattr(cutter, "_LARGE", 1 if as_if_large else 99)
     inputs, options = call
     check(inputs, **options)
 
 
 @pytest.mark.parametrize(
-    ("tokens", "dim", "dtype"), [(4092, 64, np.float32), (700, 80, jnp.bfloat16)]
+    ("tokens", "heads", "dim", "dtype"), [(4092, 1, 64, np.float32), (700, 3, 80, jnp.bfloat16)]
 )
-def test_length_that_fills_no_whole_tile_equals_the_dense_result(tokens, dim, dtype):
-    check(arrays(1, (tokens, tokens), (1, 1), dim, dtype=dtype), causal=True)
+def test_length_that_fills_no_whole_tile_equals_the_dense_result(tokens, heads, dim, dtype):
+    check(arrays(1, (tokens, tokens), (heads, 1), dim, dtype=dtype), causal=True)
 
 
 def test_every_option_at_once_with_the_gradient_of_a_bias_for_each_row(small_tiles):

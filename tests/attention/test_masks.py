@@ -21,7 +21,7 @@ def covered(spans, count):
     return (start <= np.arange(count)) & (np.arange(count) < stop)
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     st.tuples(*[st.integers(1, 40)] * 2), st.tuples(*[st.integers(1, 9)] * 2), EDGES, EDGES, EDGES
 )

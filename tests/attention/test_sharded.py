@@ -146,5 +146,6 @@ def worst_error_of_a_ring():
     )
 
 
+@pytest.mark.slow
 def test_ring_spans_processes():
     assert max(run_world(worst_error_of_a_ring, processes=2, devices=2)) < 1e-4

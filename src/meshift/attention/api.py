@@ -107,6 +107,10 @@ def _run(x: Operands, kernel: Kernel | Cudnn, band: Band, split: sharded.Split |
         ring = Ring.fastest(kernel, split.tokens, ways, (queries, keys), band)
         body = functools.partial(ring.attend, band)
     if split is None:
+        if isinstance(kernel, Blockwise) and kernel.room is None:
+            # Query heads may be sharded more ways than there are key heads.
+            group = x.q.shape[2] // x.k.shape[2]
+            x = x._replace(k=jnp.repeat(x.k, group, axis=2), v=jnp.repeat(x.v, group, axis=2))
         return body(x)
     # Checking spares sums over replicated axes, but only plain JAX takes part in it.
     return sharded.run(split, body, x, check_vma=isinstance(kernel, Blockwise))

@@ -137,5 +137,8 @@ def _bias(bias: Array, q: Array, k: Array, faults: list[str]) -> Array:
     if bias.dtype.name not in ("bfloat16", q.dtype.name) or bias.dtype == np.float16:
         bias = bias.astype(jnp.promote_types(q.dtype, np.float32))
     bias = bias.reshape(shape)
+    if shape[3] == 1:
+        # A softmax ignores what is added to all of its keys; the gradient would be rounding alone.
+        bias = jax.lax.stop_gradient(bias)
     # A TPU cannot broadcast one value along both sides of a tile.
     return jnp.broadcast_to(bias, (*shape[:3], full[3])) if shape[2:] == (1, 1) else bias

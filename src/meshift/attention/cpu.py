@@ -82,41 +82,53 @@ class Blockwise(Kernel):
     def backward(
         self, x: Operands, band: Band, cotangent: Cotangent, dtype: DTypeLike, of_bias: bool
     ) -> Gradients:
-        """Logits are `[keys, queries]` here: XLA is slow to contract a large tile's rows."""
         cut = Cutter(x, band, self.tile_size(x.lengths), self.room, cotangent)
         spans = masks.query_spans(band, x.lengths, cut.size, *x.segments)
         scoring = replace(self.scoring, scale=1.0)
+        # XLA is slow to contract the rows of a large tile, so those are [keys, queries]. Small
+        # ones stay as they were in the forward pass, whose work XLA can then reuse.
+        flip = cut.large
+
+        def turned(a: Array) -> Array:
+            return a.mT if flip else a
+
+        def pairs(of_queries: Array, of_keys: Array) -> Array:
+            a, b = (of_keys, of_queries) if flip else (of_queries, of_keys)
+            return tiles.dot(a, b, (-1, -1))
 
         def column(at: At, done: Gradients) -> Gradients:
-            k, v = cut.tile("k", at) * self.scoring.scale, cut.tile("v", at)
-            k_t = lax.optimization_barrier(k.mT)
+            k, v = cut.tile("k", at), cut.tile("v", at)
+            # Without barriers XLA folds these transposes into the product after all.
+            k_t = lax.optimization_barrier(k.mT) if flip else k
 
             def step(here: At, sums: Gradients) -> Gradients:
-                q, d_out = cut.tile("q", here), cut.tile("d_out", here)
-                peak, share, delta = (cut.tile(name, here).mT for name in Cotangent._fields[1:])
+                q, d_out = cut.tile("q", here) * self.scoring.scale, cut.tile("d_out", here)
+                peak, share, delta = (turned(cut.tile(n, here)) for n in Cotangent._fields[1:])
 
                 def weigh(offsets: Array | None) -> tuple[Array, Array | None]:
-                    scores, slope = tiles.logits(tiles.dot(k, q, (-1, -1)), offsets, scoring)
+                    scores, slope = tiles.logits(pairs(q, k), offsets, scoring)
                     return tiles.probabilities(scores, cut.fusing(peak), share), slope
 
-                weights, slope = cut.masked(weigh, here, key_axis=0)
-                d_weights = tiles.dot(v, d_out, (-1, -1))
-                d_scores = tiles.logit_gradient(weights, d_weights, cut.fusing(delta))
+                weights, slope = cut.masked(weigh, here, key_axis=0 if flip else 1)
+                d_scores = tiles.logit_gradient(weights, pairs(d_out, v), cut.fusing(delta))
                 d_products = tiles.product_gradient(d_scores, slope)
-                # Left alone, XLA folds the transposes into the product after all.
-                dq = lax.optimization_barrier(tiles.dot(k_t, d_products, (-1, -2))).mT
+                if flip:
+                    dq = lax.optimization_barrier(tiles.dot(k_t, d_products, (-1, -2))).mT
+                else:
+                    dq = tiles.dot(d_products, k, (-1, -2))
+                over_queries = (-1 if flip else -2, -2)
+                d_bias = sums.bias
                 return Gradients(
-                    cut.add(sums.q, "dq", here, dq),
-                    sums.k + tiles.dot(d_products, q, (-1, -2)),
-                    sums.v + tiles.dot(weights, d_out, (-1, -2)),
-                    None if sums.bias is None else cut.add(sums.bias, "d_bias", here, d_scores.mT),
+                    cut.add(sums.q, "dq", here, dq * self.scoring.scale),
+                    sums.k + tiles.dot(d_products, q, over_queries),
+                    sums.v + tiles.dot(weights, d_out, over_queries),
+                    None if d_bias is None else cut.add(d_bias, "d_bias", here, turned(d_scores)),
                 )
 
             sums = varying(done._replace(k=jnp.zeros_like(k), v=jnp.zeros_like(v)), x)
             sums = cut.along("Q", spans, at, step, sums)
             return sums._replace(
-                k=cut.add(done.k, "dk", at, sums.k * self.scoring.scale),
-                v=cut.add(done.v, "dv", at, sums.v),
+                k=cut.add(done.k, "dk", at, sums.k), v=cut.add(done.v, "dv", at, sums.v)
             )
 
         dq, dk, dv, d_bias = (jnp.zeros(shape, cut.wide) for shape in gradient_shapes(cut.x))

@@ -14,12 +14,15 @@ from meshift.attention.masks import Band, Index
 
 At = dict[str, Index]
 
+_LARGE = 128  # Tiles with shorter sides spend their time on copies, not on products.
+
 
 class Cutter:
-    """Reads and writes the tiles of one call, as `[rows of the batch, heads, tokens, dim]`.
+    """Reads and writes the tiles of one call, as `[rows of the batch, key heads, tokens, dim]`.
 
-    A place counts tiles along each letter of `DIMENSIONS`. Where a tile has one row or one head
-    that dimension is dropped, since XLA does not fuse across it.
+    Query heads that share a key head are stacked along the tokens. Where a tile has one row or
+    one key head that dimension is dropped, since XLA does not fuse across it. A place counts
+    tiles along each letter of `DIMENSIONS`.
     """
 
     def __init__(
@@ -30,7 +33,7 @@ class Cutter:
         room: int | None,
         cotangent: Cotangent | None = None,
     ) -> None:
-        self.size = size
+        self.size, self.large = size, min(size) >= _LARGE
         self.band, self.x = band.padded(x.lengths[1], self.size[1]), x.padded(self.size)
         self.arrays: dict[str, Any] = self.x._asdict()
         if cotangent is not None:
@@ -96,7 +99,7 @@ class Cutter:
         XLA:CPU hands a product and the arithmetic around it to its kernel library as one piece,
         which saves a fifth of the time, only if a reduction is among them.
         """
-        if min(self.size) < 256:
+        if not self.large:
             return x
         flat = x.reshape(*x.shape[:-2], -1)
         copies = lax.optimization_barrier(jnp.broadcast_to(flat[..., None], (*flat.shape, 16)))
@@ -113,9 +116,7 @@ class Cutter:
 
     def tile(self, name: str, at: At) -> Array:
         part = self._read(name, at).astype(self.wide)
-        if DIMENSIONS[name] == "bKgd" and self.extents["h"] > self.extents["g"]:
-            part = jnp.repeat(part, self.extents["h"] // self.extents["g"], axis=1)
-        return self._squeezed(part)
+        return self._squeezed(part.reshape(len(part), self.extents["g"], -1, part.shape[3]))
 
     def _corner(self, at: At) -> tuple[Index, Index]:
         return at["Q"] * self.size[0], at["K"] * self.size[1]
@@ -126,14 +127,26 @@ class Cutter:
         return self._read("query_segments", at), self._read("key_segments", at)
 
     def _offsets(self, at: At, key_axis: int) -> Array | None:
-        order = slice(None, None, 1 if key_axis else -1)
-        spread = zip(self._segments(at), ((1, 3), (1, 2))[order], strict=False)
-        segments = [self._squeezed(jnp.expand_dims(ids, axes)) for ids, axes in spread]
-        seen = masks.visible(
-            self.size[order], *self._corner(at), self.band, *segments, key_axis=key_axis
-        )
-        bias = None if self.x.bias is None else self.tile("bias", at)
-        return tiles.offsets(bias if bias is None or key_axis else bias.mT, seen, self.wide)
+        shape = self.size if key_axis else self.size[::-1]
+        of_queries = of_keys = bias = None
+        if segments := self._segments(at):
+            of_queries = jnp.expand_dims(segments[0], (1, 2 + key_axis))
+            of_keys = jnp.expand_dims(segments[1], (1, 3 - key_axis))
+        if self.x.bias is not None:
+            bias = self._read("bias", at) if key_axis else self._read("bias", at).mT
+        seen = masks.visible(shape, *self._corner(at), self.band, of_queries, of_keys, key_axis)
+        offsets = tiles.offsets(bias, seen, self.wide)
+        if offsets is None:
+            return None
+        rows, heads = offsets.shape[:2] if offsets.ndim == 4 else (1, 1)
+        if (stack := self.extents["h"] // self.extents["g"]) > 1:
+            offsets = jnp.broadcast_to(offsets, (rows, max(heads, stack), *shape))
+            offsets = offsets.reshape(rows, -1, stack, *shape)
+            if key_axis:
+                offsets = lax.collapse(offsets, 2, 4)
+            else:
+                offsets = lax.collapse(offsets.swapaxes(2, 3), 3, 5)
+        return self._squeezed(offsets) if offsets.ndim == 4 else offsets
 
     def put(self, whole: Array, name: str, at: At, part: Array) -> Array:
         starts, _ = self._window(whole, name, at)
@@ -151,7 +164,8 @@ class Cutter:
         return lax.dynamic_update_slice(whole, part, starts, allow_negative_indices=False)
 
     def _window(self, whole: Array, name: str, at: At) -> tuple[list[Any], list[int]]:
-        starts, sizes = [], []
+        starts: list[Index] = []
+        sizes = []
         for letter, length in zip(DIMENSIONS[name], whole.shape, strict=True):
             sizes.append(min(length, self.extents.get(letter, length)))
             if sizes[-1] == length:
@@ -172,19 +186,16 @@ class Cutter:
         return part.swapaxes(1, 2) if "d" in DIMENSIONS[name] else part
 
     def _squeezed(self, part: Array) -> Array:
-        return lax.squeeze(part, [d for d, letter in enumerate("bh") if self.extents[letter] == 1])
+        return lax.squeeze(part, [d for d, letter in enumerate("bg") if self.extents[letter] == 1])
 
     def _stored(self, whole: Array, name: str, part: Array) -> Array:
-        """The transpose of `tile`: sums over whatever that repeats."""
-        part = part.reshape(self.extents["b"], self.extents["h"], *part.shape[-2:])
-        match DIMENSIONS[name]:
-            case "bhQ":
-                return part[..., 0]
-            case "bhQK":
-                return part.sum([d for d in range(4) if whole.shape[d] == 1], keepdims=True)
-            case "bKgd" if self.extents["h"] > self.extents["g"]:
-                part = part.reshape(len(part), self.extents["g"], -1, *part.shape[2:]).sum(axis=2)
-        return part.swapaxes(1, 2)
+        """A tile laid out like `whole`, and summed along whatever that broadcasts."""
+        letters = DIMENSIONS[name]
+        heads = self.extents["g" if "g" in letters else "h"]
+        part = part.reshape(self.extents["b"], heads, -1, part.shape[-1])
+        if letters == "bhQK":
+            return part.sum([d for d in range(4) if whole.shape[d] == 1], keepdims=True)
+        return part[..., 0] if letters == "bhQ" else part.swapaxes(1, 2)
 
 
 def _divisors(n: int, most: float) -> list[int]:

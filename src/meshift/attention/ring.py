@@ -89,7 +89,7 @@ class Ring:
         fills = (0, tiles.floor(wide), 0)
         nothing = Attended(*map(functools.partial(jnp.full, dtype=wide), attended_shapes(x), fills))
         state = (self._first_visitors(x), varying(nothing, x))
-        (_, done), _ = lax.scan(meet, state, np.array(self.hops, np.int32))
+        (_, done), _ = lax.scan(meet, state, jnp.array(self.hops, np.int32))
         return done._replace(out=done.out.astype(dtype))
 
     def backward(
@@ -111,7 +111,7 @@ class Ring:
         wanted = Gradients(x.q, x.k, x.v, x.bias if of_bias else None)
         zeros = jax.tree.map(lambda operand: jnp.zeros(operand.shape, wide), wanted)
         state = (self._first_visitors(x), varying(zeros, x))
-        (_, sums), _ = lax.scan(meet, state, np.array(self.hops, np.int32))
+        (_, sums), _ = lax.scan(meet, state, jnp.array(self.hops, np.int32))
         dk, dv = self._shift((sums.k.astype(dtype), sums.v.astype(dtype)), -self.hops.stop)
         return Gradients(sums.q.astype(dtype), dk, dv, sums.bias)
 
@@ -149,8 +149,6 @@ class Ring:
         return bias.reshape(*bias.shape[:3], *split), source, 4 if self.striped else 3
 
     def _add_columns(self, d_bias: Array, source: Array, part: Array) -> Array:
-        if d_bias.shape[3] == 1:
-            return d_bias + part
         split, index, axis = self._by_source(d_bias, source)
         return lax.dynamic_update_index_in_dim(split, part, index, axis).reshape(d_bias.shape)
 
@@ -180,7 +178,7 @@ def _regroup(axes: tuple[str, ...], to_stripes: bool, axis: int, x: Array) -> Ar
     size, me, length = lax.axis_size(axes), lax.axis_index(axes), x.shape[axis]
     most = -(-length // size)  # Tokens from any one device to any other.
     peer, turn = (a.astype(np.int32) for a in np.divmod(np.arange(size * most), most))
-    place = np.arange(length, dtype=np.int32)
+    place = jnp.arange(length, dtype=np.int32)
     if to_stripes:
         sent = (peer - me * length) % size + turn * size
         token = me + place * size
