@@ -44,7 +44,7 @@ def run_world(function, *args, processes=2, devices=2, deadline=240, may_die=(),
                 cwd=ROOT,
                 stdout=stack.enter_context(result.with_suffix(".log").open("w")),
                 stderr=subprocess.STDOUT,
-                start_new_session=True,
+                process_group=0,
             )
             stack.callback(child.wait)
             stack.callback(kill_group, child.pid)
