@@ -130,7 +130,8 @@ def _atomised(configs: list[Any]) -> list[Any]:
 
 
 def _entries(spec: PartitionSpec) -> tuple[Any, ...]:
-    return tuple(spec.update(unreduced=frozenset(), reduced=frozenset()))
+    # Newer JAX refuses to iterate over a spec with unreduced axes.
+    return tuple(getattr(spec, "partitions", spec))
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import json
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -80,33 +80,48 @@ def split_natively(*arguments: Any) -> list[list[jax.Array]]:
     return _split_by_mesh_axis(*arguments, False)
 
 
-def concatenate_natively(leaves: Sequence[Sequence[jax.Array]], *arguments: Any) -> list[jax.Array]:
-    """The inverse of `split_natively`, on the same terms. It can only donate its arrays.
+def concatenate_natively(
+    leaves: Sequence[Sequence[Any]], dims: Any, sizes: Any, at: int, *arguments: Any, donate: bool
+) -> list[jax.Array]:
+    """The inverse of `split_natively`, on the same terms.
 
-    Whoever still holds one must `disown` it: in jaxlib 0.10, touching it is a segmentation fault.
+    jaxlib insists on donating, each array once, and before 0.12.1 it is a segmentation fault to
+    touch what it has donated. Where that will not do, it gets second owners of the buffers, made
+    by a split into one part.
     """
-    return _concatenate_by_mesh_axis(leaves, *arguments, True)
+    if donate and jax.__version_info__ >= (0, 12, 1):
+        ids = [id(array) for pieces in leaves for array in pieces]
+        if len(set(ids)) == len(ids):
+            return _concatenate_by_mesh_axis(leaves, dims, sizes, at, *arguments, True)
+    columns, aliases = list(zip(*leaves, strict=True)), []
+    for arrays in columns:
+        own, shardings = arrays[0].sharding.mesh.axis_sizes, [[x.sharding] for x in arrays]
+        split = split_natively(arrays, [-1] * len(arrays), own, at, [own[at]], shardings)
+        aliases.append([alias for (alias,) in split])
+    seconds = list(zip(*aliases, strict=True))
+    joined = _concatenate_by_mesh_axis(seconds, dims, sizes, at, *arguments, True)
+    for arrays in columns if donate else ():
+        disown(arrays)
+    return joined
 
 
-def disown(arrays: Iterable[Any]) -> None:
-    """Makes arrays read as deleted, while their buffers live on in whatever shares them.
+def disown(arrays: Sequence[Any]) -> None:
+    """Makes arrays on one mesh read as deleted, while their buffers live on in what shares them.
 
-    The public `delete` would free the buffers, so without this call the arrays stay as they are.
+    Each trades its buffers for empty ones, which are then deleted. The public `delete` would free
+    the real ones, so without private calls the arrays stay as they are.
     """
-    if can_regroup():
-        for array in arrays:
-            array._replace_with(_deleted(array.aval, array.sharding))
-
-
-@functools.lru_cache(maxsize=4096)
-def _deleted(aval: Any, sharding: Any) -> Any:
-    empty = np.zeros(0, np.uint8)
-    shards = [jax.device_put(empty, device) for device in sharding.mesh.local_devices]
-    whole = jax.NamedSharding(sharding.mesh, jax.P())
-    array: Any = jax.make_array_from_single_device_arrays((0,), whole, shards, dtype=empty.dtype)
-    array = array._rewrap_with_aval_and_sharding(aval, sharding)
-    array.delete()
-    return array
+    if not can_regroup():
+        return
+    mesh, nothing = arrays[0].sharding.mesh, np.zeros(0, np.uint8)
+    shards = [jax.device_put(nothing, device) for device in mesh.local_devices]
+    whole = jax.NamedSharding(mesh, jax.P())
+    empty: Any = jax.make_array_from_single_device_arrays((0,), whole, shards, dtype=nothing.dtype)
+    stand_in = functools.cache(empty._rewrap_with_aval_and_sharding)
+    for array in arrays:
+        array._replace_with(stand_in(array.aval, array.sharding))
+    for array in [empty] if shards else arrays:
+        array.delete()
 
 
 def coordinator_address() -> str | None:

@@ -183,13 +183,18 @@ class Shards:
                 marks.append(_label(left, 10 + 15 * line, caption, "start", "currentColor"))
             for (r, row), c in itertools.product(enumerate(cells), range(len(cells[0]))):
                 x, y, cell = left + c * wide, top + r * tall, row[c]
-                fills = [_FILLS[host % len(_FILLS)] for host in cell.hosts[:8]] or ["#f2f2f2"]
-                band = (wide - 1) / len(fills)
-                for at, fill in enumerate(fills):
-                    marks.append(_box(x + at * band, y, band + 1, tall, fill, cell.hint))
+                fills = [_FILLS[host % len(_FILLS)] for host in cell.hosts[:4]]
+                fill = fills[0] if len(fills) == 1 else "#f2f2f2"
+                marks.append(_box(x, y, wide, tall, fill, cell.hint))
+                # A shard on several hosts gets a dab of each, which cannot be taken for a cut.
+                for at, fill in enumerate(fills if len(fills) > 1 else ()):
+                    marks.append(_box(x + 2 + 8 * at, y + 2, 8, min(8, tall / 4), fill, cell.hint))
                 marks.append(_label(x + wide / 2, y + tall / 2, cell.label))
             left += max(wide * len(cells[0]), 6.8 * max(map(len, side.captions))) + 48
-        return f"<b>{escape(_plain(self.title))}</b><br>{_svg(left - 48, top + height, marks)}"
+        hosts = {host for side in self.sides for host in side.hosts}
+        key = " (coloured by host)" if len(hosts) > 1 else ""
+        picture = _svg(left - 48, top + height, marks)
+        return f"<b>{escape(_plain(self.title))}</b>{key}<br>{picture}"
 
 
 @dataclass(frozen=True)
@@ -230,7 +235,7 @@ class Traffic:
     def html(self) -> str:
         names, rows = self._binned()
         few, most = len(names) <= _MOST_CELLS, max(map(max, rows))
-        (wide, tall), left, top = (76, 26) if few else (15, 15), 96, 20
+        (wide, tall), left, top = (76, 26) if few else (15, 15), 110, 20
         marks = []
         for at, name in enumerate(names):
             y = top + (at + 0.5) * tall

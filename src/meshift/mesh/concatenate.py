@@ -83,8 +83,6 @@ def concatenate_by_mesh_axis(
             found = dict(zip([order[at] for at in copied], unequal.T, strict=True))
             raise _replicas_differ(first, [found.get(name) for name in names], stops, mesh_axis)
     joined = _join(leaves, ways, mesh_axis, stops, donate)
-    if donate:
-        jax_private.disown(itertools.chain(*columns))
     if replicas == "first":
         for at in copied:
             joined[at] = spread_first(joined[at], mesh_axis, stops[0])
@@ -227,24 +225,16 @@ def _join(
     mesh = shardings[0].mesh
     if parts.is_local(mesh) and jax_private.can_regroup():
         at = mesh.axis_names.index(axis)
-        # An array that is tied in one part and not in another would be donated twice.
-        if not donate or len(set(map(id, itertools.chain(*leaves)))) < len(leaves) * len(stops):
-            aliases = (_aliases(part, at) for part in zip(*leaves, strict=True))
-            leaves = list(zip(*aliases, strict=True))
-        return jax_private.concatenate_natively(leaves, dims, mesh.axis_sizes, at, stops, shardings)
+        return jax_private.concatenate_natively(
+            leaves, dims, mesh.axis_sizes, at, stops, shardings, donate=donate
+        )
     joined = []
     for pieces, (dim, sharding) in zip(leaves, ways, strict=True):
         shards = dict(pair for x in pieces for pair in jax_private.local_shards(x).items())
         joined.append(parts.regroup(pieces[0], dim, sharding, axis, shards))
+    for arrays in zip(*leaves, strict=True) if donate else ():
+        jax_private.disown(arrays)
     return joined
-
-
-def _aliases(arrays: Sequence[Any], at: int) -> list[jax.Array]:
-    """Second owners of the same buffers, to donate in their place: a split into one part."""
-    sizes, shardings = arrays[0].sharding.mesh.axis_sizes, [[x.sharding] for x in arrays]
-    dims = [-1] * len(arrays)
-    split = jax_private.split_natively(arrays, dims, sizes, at, [sizes[at]], shardings)
-    return [alias for (alias,) in split]
 
 
 def _replicas_differ(first: Flat, unequal: Sequence[Any], stops: list[int], axis: str) -> Exception:

@@ -1,5 +1,6 @@
 """What splitting and concatenating share: reading a tree on one mesh, and regrouping shards."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,7 +33,7 @@ class Flat:
     places: list[int]
     mesh: Mesh | None
 
-    @property
+    @functools.cached_property
     def arrays(self) -> list[jax.Array]:
         return [self.values[at] for at in self.places]
 
@@ -134,7 +135,8 @@ def bare(arrays: Sequence[jax.Array]) -> tuple[list[jax.Array], dict[int, Any]]:
     plain = list(arrays)
     one_of_each = dict(zip(map(type, arrays), arrays, strict=True))
     kinds = {kind for kind, array in one_of_each.items() if is_keys(array)}
-    impls = {at: jax.random.key_impl(a) for at, a in enumerate(arrays) if type(a) in kinds}
+    found = enumerate(arrays) if kinds else ()
+    impls = {at: jax.random.key_impl(array) for at, array in found if type(array) in kinds}
     for at in impls:
         plain[at] = jax.random.key_data(plain[at])
     return plain, impls

@@ -47,7 +47,8 @@ def summary(schedule: "Schedule") -> str:
 def shards(leaves: Sequence[tuple[str, Route]], *, moving: bool = True) -> list[pictures.Block]:
     """Pictures of the first few leaves that are cut in different ways."""
     drawn: dict[Any, pictures.Shards] = {}
-    for name, route in leaves:
+    cut = [(n, r) for n, r in leaves if math.prod((*r.held.layout.grid, *r.wanted.layout.grid)) > 1]
+    for name, route in cut or leaves:
         if route.shape and len(drawn) < _MOST_PICTURES:
             before = [_side(route, route.source, route.held)] if moving else []
             picture = pictures.Shards(name, [*before, _side(route, route.target, route.wanted)])
