@@ -166,7 +166,7 @@ def ensure_positional_axis_idx(pytree: Any, idx: int) -> Any:
         data = jax.tree.map(lambda x: _expanded(x, dim), leaf.data)
         return cx.Field(data, (*leaf.dims[:dim], None, *leaf.dims[dim:]), leaf.axes)
 
-    return treedef.unflatten([ensure(leaf) for _, leaf in leaves])
+    return jax.tree.unflatten(treedef, [ensure(leaf) for _, leaf in leaves])
 
 
 def _misplaced(field: cx.Field, idx: int) -> str:
@@ -187,7 +187,7 @@ def _refuse(problem: str, rows: Sequence[Sequence[str]], mend: str) -> None:
         raise LayoutError(listing(f"{counted(count, 'Field')} {problem}", rows, mend))
 
 
-def _name(axis: str | cx.Coordinate) -> str:
+def _name(axis: Any) -> str:
     name = axis.dims[0] if cx.is_coord(axis) and axis.ndim == 1 else axis
     if not isinstance(name, str):
         raise LayoutError(f"axis is a name or a coordinate with one named dimension, not {axis!r}.")

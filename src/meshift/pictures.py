@@ -263,7 +263,7 @@ Block = str | Table | Shards | Traffic
 def as_text(blocks: Sequence[Block]) -> str:
     """Paragraphs, each with the tables and pictures that follow it indented below."""
     lines: list[str] = []
-    for before, block in itertools.pairwise([None, *blocks]):
+    for before, block in zip([None, *blocks], blocks, strict=False):
         if isinstance(block, str):
             lines += ["", _paragraph(block)]
         else:

@@ -77,7 +77,7 @@ def fit(
     made = {spec: NamedSharding(mesh, spec) for spec in {leaf.spec for leaf in fitted.values()}}
     shardings = [made[fitted[leaf].spec] if leaf in fitted else None for leaf in leaves]
     return Fit(
-        jax.tree.structure(tree).unflatten(shardings),
+        jax.tree.unflatten(jax.tree.structure(tree), shardings),
         tuple(filter(None, notes)),
         tuple(fitted.values()),
     )

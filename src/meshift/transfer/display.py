@@ -32,8 +32,9 @@ def blocks(schedule: "Schedule") -> list[pictures.Block]:
         )
         for name, count, route in found
     ]
-    shown = [summary(schedule), pictures.Table(("leaves", "before", "after", "moved"), rows, 1)]
-    return [*shown, *shards([(name, route) for name, _, route in found]), *traffic(schedule)]
+    table = pictures.Table(("leaves", "before", "after", "moved"), rows, 1)
+    drawn = shards([(name, route) for name, _, route in found])
+    return [summary(schedule), table, *drawn, *traffic(schedule)]
 
 
 def summary(schedule: "Schedule") -> str:
