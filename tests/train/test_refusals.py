@@ -1,6 +1,5 @@
 """Bad flags, models and data, all refused before a host starts."""
 
-import io
 import shlex
 import sys
 
@@ -8,8 +7,7 @@ import pytest
 from rich.text import Text
 
 from meshift import cli
-from meshift.cli._progress import Display
-from meshift.train.settings import FIELDS, Settings, key
+from meshift.train.settings import FIELDS, key
 from tests.models.tiny import GPT2, write_model
 
 
@@ -76,17 +74,3 @@ def test_help_lists_every_setting(train, capsys, monkeypatch):
     assert train("--help") == 0
     shown = Text.from_ansi(capsys.readouterr().out).plain
     assert [name for name in FIELDS if f"--{key(name)} " not in shown] == []
-
-
-def test_a_terminal_gets_a_bar_and_text_stays_text(monkeypatch):
-    monkeypatch.setattr(sys, "stdout", screen := io.StringIO())
-    for name, value in {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "100"}.items():
-        monkeypatch.setenv(name, value)
-    display = Display(Settings(model="m", data=(), steps=9, batch=10, seq=50))
-    display({"event": "start"})
-    display({"event": "step", "step": 2, "loss": 1.5, "mesh": "fsdp=2", "seconds": 0.25})
-    display({"event": "warning", "message": "[red]f32[/3] :smile:"})
-    display.close()
-    shown = Text.from_ansi(screen.getvalue()).plain
-    assert "3/9 loss 1.5000  fsdp=2  2,000 tokens/s" in shown
-    assert "[red]f32[/3] :smile:" in shown

@@ -1,5 +1,6 @@
 """A fine-tune's events on the terminal: a bar, or plain lines where output goes to a file."""
 
+import contextlib
 from typing import Any
 
 from rich.console import Console
@@ -14,12 +15,19 @@ _REASONS = {"host_lost": "host lost", "host_joined": "host joined"}
 _FATES = {"silent": "fell silent", "notice": "was given notice"}
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit. A job outlives its reader, such as a `tee` that Ctrl-C ended first."""
+        with contextlib.suppress(SystemExit):
+            super().on_broken_pipe()
+
+
 class Display:
     def __init__(self, settings: Settings, step_lines: int = _MOST_STEP_LINES) -> None:
         self._settings, self._steps = settings, settings.steps or 1
         self._every = -(-self._steps // step_lines)
         # Names and messages hold the user's text, which must not be read as markup.
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar = Progress(
             BarColumn(bar_width=None),
             MofNCompleteColumn(),

@@ -14,7 +14,7 @@ def command(
     out: Annotated[
         Path, typer.Option(metavar="FOLDER", help="Gets a number added if it exists.")
     ] = Path("demo-run"),
-    steps: Annotated[int, typer.Option(metavar="N", min=10, help="Steps to train.")] = 80,
+    steps: Annotated[int, typer.Option(metavar="N", min=10, help="Steps to train.")] = 100,
 ) -> None:
     """Train a small GPT-2 on three hosts: change its mesh, kill a host and add one back."""
     from meshift.cli._fine_tune import fine_tune
@@ -32,7 +32,7 @@ def command(
         steps=steps,
         batch=12,
         seq=32,
-        lr=2e-3,
+        lr=1e-3,
         warmup=steps // 10,
         checkpoint_every=0,
         devices_per_host=1,
@@ -45,7 +45,7 @@ def command(
         mesh="fsdp=2,tensor=3",
         remesh=(f"{steps // 5}:fsdp=6",),
     )
-    mishaps = Mishaps(folder / "run", kill_at=steps * 9 // 20)
+    mishaps = Mishaps(folder / "run", kill_at=steps * 2 // 5)
     typer.echo(
         "A small GPT-2 learns the Python language reference, on 3 hosts of 2 devices each.\n"
         "Its mesh will change, host 0 will be killed, and a new host will join.\n"

@@ -28,7 +28,7 @@ def read(path: str) -> dict[str, Any]:
             raise InputError(f"{path} has a table [{written}]. Put every setting at the top level.")
         table[name] = value
     version = table.pop("version", VERSION)
-    if type(version) is not int or not 1 <= version <= VERSION:
+    if str(version) != str(VERSION):
         raise InputError(
             f"{path} has version {version!r}, and this meshift reads version {VERSION}."
             " Upgrade meshift if the file is newer."
