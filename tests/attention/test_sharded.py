@@ -132,6 +132,20 @@ def test_call_within_shard_map_works_on_the_shard():
     assert run(inputs, placed(inputs, mesh, P("data")), mapped, causal=True) == {"all-reduce"}
 
 
+@pytest.mark.parametrize(
+    ("axes", "spec"), [("data=2", P("data")), ("data=2,tensor=2", P("data", None, "tensor"))]
+)
+def test_vmap_over_an_explicit_axis_needs_no_collective(axes, spec):
+    if "tensor" in axes and jax.__version_info__ < (0, 12):
+        pytest.skip("older JAX cannot type a reshape under both vmap and shard_map")
+    mesh, inputs = make_mesh(axes, explicit=True), arrays(2, (12, 12))
+
+    def mapped(q, k, v, **options):
+        return jax.vmap(lambda *x: flash_attention(*x, **options))(q, k, v)
+
+    assert run(inputs, placed(inputs, mesh, spec), mapped, causal=True) == set()
+
+
 def worst_error_of_a_ring():
     """Three of the four devices, with stripes, padding and a bias."""
     mesh, inputs = make_mesh("seq=3"), arrays(1, (200, 200), bias=(0, 1, 0, 1))

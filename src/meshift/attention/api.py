@@ -112,5 +112,4 @@ def _run(x: Operands, kernel: Kernel | Cudnn, band: Band, split: sharded.Split |
             group = x.q.shape[2] // x.k.shape[2]
             x = x._replace(k=jnp.repeat(x.k, group, axis=2), v=jnp.repeat(x.v, group, axis=2))
         return body(x)
-    # Checking spares sums over replicated axes, but only plain JAX takes part in it.
-    return sharded.run(split, body, x, check_vma=isinstance(kernel, Blockwise))
+    return sharded.run(split, body, x, plain=isinstance(kernel, Blockwise))

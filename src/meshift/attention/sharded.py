@@ -79,8 +79,11 @@ def find_split(x: Operands, mesh: Mesh | AbstractMesh | None, spec: P | None) ->
     return Split(mesh, batch, tokens, heads, guessed=bool(hidden) and not mesh.explicit_axes)
 
 
-def run(split: Split, body: Callable[[Operands], Array], x: Operands, check_vma: bool) -> Array:
-    """Maps `body` over shards. Tokens are padded to divide; the caller's band hides those keys."""
+def run(split: Split, body: Callable[[Operands], Array], x: Operands, plain: bool) -> Array:
+    """Maps `body`, which is `plain` JAX or a custom kernel, over shards.
+
+    Tokens are padded to divide; the caller's band hides those keys.
+    """
     mesh, queries, like_q = split.mesh, x.q.shape[1], jax.typeof(x.q).sharding.spec
     batch, tokens, heads = (axes or None for axes in (split.batch, split.tokens, split.heads))
     group = x.q.shape[2] // x.k.shape[2]
@@ -108,10 +111,16 @@ def run(split: Split, body: Callable[[Operands], Array], x: Operands, check_vma:
     if uneven := any(length % ways for length in x.lengths):
         x = jax.tree.map(lambda a, spec: _paddable(a, spec, split), x, specs).padded((ways, ways))
     x = jax.tree.map(lambda a, spec: _typed(a, spec, mesh), x, specs)
-    free = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
-    out = jax.shard_map(
-        shard, mesh=mesh, in_specs=(specs,), out_specs=of_q, axis_names=free, check_vma=check_vma
-    )(x)
+    if plain and mesh.are_all_axes_explicit and not (batch or tokens or heads):
+        # vmap may have taken every axis, and shard_map needs one.
+        out = jax.sharding.auto_axes(body, out_sharding=NamedSharding(mesh, P()))(x)
+    else:
+        # None named means all that vmap has not taken.
+        free = set(mesh.axis_names) - set(mesh.manual_axes) if mesh.manual_axes else set()
+        # Checking spares sums over replicated axes, but only plain JAX takes part in it.
+        out = jax.shard_map(
+            shard, mesh=mesh, in_specs=(specs,), out_specs=of_q, axis_names=free, check_vma=plain
+        )(x)
     if uneven and out.shape[1] != queries:
         out = _typed(out, P(batch, None, heads), mesh)[:, :queries]
     return _typed(out, P(*like_q[:3]), mesh) if any(like_q) else out
