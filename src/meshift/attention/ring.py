@@ -179,6 +179,7 @@ def _regroup(axes: tuple[str, ...], to_stripes: bool, axis: int, x: Array) -> Ar
     most = -(-length // size)  # Tokens from any one device to any other.
     peer, turn = (a.astype(np.int32) for a in np.divmod(np.arange(size * most), most))
     place = jnp.arange(length, dtype=np.int32)
+    sent: Index
     if to_stripes:
         sent = (peer - me * length) % size + turn * size
         token = me + place * size
