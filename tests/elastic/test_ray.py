@@ -25,7 +25,7 @@ pytestmark = [
 
 # A head's API server asks cloud metadata addresses where it is, even with usage statistics off
 # and no dashboard. Nothing here needs that server. And Ray would find a node's own address by
-# looking up the route to a public one, unless clusters are off, as they are in all but this process.
+# looking up the route to a public one, unless clusters are off, as in all its other processes.
 RAY_START = """
 import sys, ray._private.node, ray.scripts.scripts
 own_address = sys.argv.pop(1)
@@ -55,8 +55,10 @@ class Nodes:
                 stdout=log,
                 stderr=log,
                 env=os.environ | {"PYTHONUNBUFFERED": "1"},
-                start_new_session=True,
+                process_group=0,
             )
+        # One at a time: nodes that share a disk would pick the same names for their sockets.
+        self.wait(node)
 
     def log(self, node):
         return Path(self.folder, f"node-{node}.txt")
@@ -86,6 +88,8 @@ def nodes(monkeypatch):
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    # A node gives its agents 15 s to import, which is too little without bytecode.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     # Ray's sockets need a short path.
     with namespaces.network(4) as network, tempfile.TemporaryDirectory(dir="/tmp") as folder:
         cluster = Nodes(network, folder)
@@ -103,12 +107,12 @@ def test_job_follows_nodes_that_die_join_and_lose_their_link(nodes, tmp_path):
     def covered_since(event):
         return job.wait("step", after=job.wait("snapshot", after=event["time"])["time"])["time"]
 
-    nodes.start(0)
-    nodes.wait(0)
-    nodes.start(1)
-    nodes.start(2)
+    for node in range(3):
+        nodes.start(node)
     options = {"hosts": 2, "devices_per_host": 1, "snapshot_every": 4, "host_timeout": 6}
-    with Job(tmp_path / "run", ray=nodes.address, prefix=nodes.network.prefix(0), **options) as job:
+    with Job(
+        tmp_path / "run", patience=60, ray=nodes.address, prefix=nodes.network.prefix(0), **options
+    ) as job:
         since = covered_since(job.wait("world"))
         nodes.kill(1)
         shrunk = job.wait("remesh", after=since)

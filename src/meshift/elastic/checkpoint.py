@@ -45,7 +45,7 @@ def save(
     return checkpointer.close
 
 
-def _savable(leaf: jax.Array) -> jax.Array | np.ndarray:
+def _savable(leaf: Any) -> Any:
     """Orbax refuses an array that one host of many holds alone, but has that host write NumPy's."""
     if jax.process_count() == 1 or any(d.process_index for d in leaf.sharding.device_set):
         return leaf

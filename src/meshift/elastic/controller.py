@@ -1,7 +1,6 @@
 """Takes a job through its generations. Shrinking, growing and resuming are one path."""
 
 import asyncio
-import itertools
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -42,7 +41,7 @@ class Controller:
         self.stopping = ""
         self.requests: list[tuple[str, asyncio.Future[Message]]] = []
         self.pause: Pause | None = None
-        self.world = World(0)
+        self.world = World(-1)
         self._training = False
         self._losses_seen = 0
         self._crashes: list[int] = []
@@ -53,21 +52,22 @@ class Controller:
         if per_host := self.options.devices_per_host:
             decide.check_sizes(self.course.named(), per_host * self.options.hosts)
         watch = asyncio.create_task(self.roster.watch())
-        watch.add_done_callback(
-            lambda t: t.cancelled() or self.world.fail(t.exception() or Broken(""))
-        )
+        watch.add_done_callback(self._watch_ended)
         try:
-            for generation in itertools.count():
-                world = self.world = World(generation)
+            while True:
+                world = self.world = World(self.world.generation + 1)
                 try:
                     if (value := await world.live(self._generation(world))) is not None:
-                        break
+                        return Result(self.losses, world.mesh, pickle.loads(value))
                     await self._retire(world)
                 except Broken as broken:
                     await self._recover(world, broken)
-            return Result(self.losses, world.mesh, pickle.loads(value))
         finally:
             watch.cancel()
+
+    def _watch_ended(self, watch: "asyncio.Task[None]") -> None:
+        if not watch.cancelled() and (error := watch.exception()):
+            self.world.fail(error)
 
     def stop(self, signal: str) -> None:
         """Ends the job at the next step boundary, after a checkpoint."""

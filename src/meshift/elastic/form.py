@@ -44,6 +44,7 @@ class Form:
         self.abstract, self.plain = jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes
         )
+        self._tree: Any
         keyed, self._tree = jax.tree.flatten_with_path(self.abstract)
         if not keyed:
             raise InputError("init gave a state without any array.")
@@ -103,6 +104,7 @@ class Form:
             prefix, notes = fit.shardings, list(fit.notes)
         else:
             prefix = rule(self.abstract, mesh)
+        tree: Any
         given, tree = jax.tree.flatten(prefix)
         try:
             parts = tree.flatten_up_to(self.abstract)

@@ -78,7 +78,8 @@ def run_in_given_world(
     on_event: Callable[[Message], object] | None,
 ) -> Result:
     options = dataclasses.replace(options, hosts=jax.process_count(), devices_per_host=None)
-    session, offer = None, {}
+    session = None
+    offer: dict[str, Any] = {}
     if jax.process_index() == 0:
         try:
             secret = secrets.token_bytes(32)

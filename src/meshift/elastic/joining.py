@@ -19,7 +19,7 @@ def use_cpu_devices(devices_per_host: int | None, *, shares_machine: bool) -> No
     """Sets how many CPU devices JAX makes. Hosts on one machine use those, unless told not to."""
     if devices_per_host:
         jax.config.update("jax_num_cpu_devices", devices_per_host)
-    if shares_machine and not jax.config.jax_platforms:
+    if shares_machine and not jax.config.values["jax_platforms"]:
         jax.config.update("jax_platforms", "cpu")
 
 
@@ -80,7 +80,7 @@ def join_given_world(
 def _set_up_collectives(address: str) -> None:
     # That service would swallow SIGTERM.
     jax.config.update("jax_enable_preemption_service", False)
-    if jax.config.jax_platforms == "cpu":
+    if jax.config.values["jax_platforms"] == "cpu":
         # It deadlocks a CPU world in which only some processes find their program there.
         jax.config.update("jax_enable_compilation_cache", False)
     jax_private.bind_cpu_collectives(address)

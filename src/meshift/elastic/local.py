@@ -29,7 +29,7 @@ class LocalCluster:
         seat = next(seat for seat in itertools.count() if seat not in self._seats.values())
         self._seats[settings["host"]] = seat
         self._keepers[settings["host"]] = children.start(
-            "meshift.elastic.keeper", {**settings, "seat": seat}, start_new_session=True
+            "meshift.elastic.keeper", {**settings, "seat": seat}, process_group=0
         )
 
     def is_up(self, host: int) -> bool:

@@ -41,7 +41,7 @@ class Program:
 
     def batch(self, step: int) -> Batch:
         given, tree = jax.tree.flatten(self._functions.batch(step, self.mesh))
-        leaves = [_on_mesh(leaf, self.mesh) for leaf in given]
+        leaves: list[Any] = [_on_mesh(leaf, self.mesh) for leaf in given]
         signature = (str(tree), *((x.shape, x.dtype, x.sharding.spec) for x in leaves))
         return Batch(leaves, tree, signature)
 
@@ -96,9 +96,11 @@ class Program:
             self._ready = {batch.signature: self._compile(batch)}
             return True
         try:
-            signature, parts = pickle.loads(exported)
+            signature, (code, in_tree, out_tree) = pickle.loads(exported)
             devices = list(self.mesh.devices.flat)
-            loaded = serialize_executable.deserialize_and_load(*parts, execution_devices=devices)
+            loaded = serialize_executable.deserialize_and_load(
+                code, in_tree, out_tree, execution_devices=devices
+            )
         except Exception:
             return False
         self._ready = {signature: loaded}

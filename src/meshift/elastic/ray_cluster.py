@@ -44,7 +44,7 @@ def eligible(nodes: Iterable[dict[str, Any]]) -> dict[str, dict[str, float]]:
 
 def _keep(settings: dict[str, Any]) -> None:
     """A task that lasts as long as its host. The keeper in turn ends if the task does."""
-    keeper = children.start("meshift.elastic.keeper", settings, start_new_session=True)
+    keeper = children.start("meshift.elastic.keeper", settings, process_group=0)
     try:
         while keeper.poll() is None:
             time.sleep(0.1)

@@ -91,7 +91,8 @@ class Snapshot:
 
     def shelves(self, host: int) -> tuple[Shelf, Shelf]:
         """Where a keeper has its host's own shards, and where its copies of others'."""
-        own, copies = [], []
+        own: list[tuple[int, int]] = []
+        copies: list[tuple[int, int]] = []
         for at, (mine, kept) in enumerate(zip(self.own, self.kept, strict=True)):
             for shard in kept.shards_of.get(host, ()):
                 (own if shard in mine.shards_of.get(host, ()) else copies).append((at, shard))

@@ -35,7 +35,8 @@ class Stint:
                 await self._checkpoint()
                 raise job.stopped()
             if self._hosts_change():
-                return await self._hand_over()
+                await self._hand_over()
+                return None
             if course.planned and course.planned[0][0] <= world.step:
                 await self._remesh(course.planned[0][1])
                 course.planned.pop(0)

@@ -95,7 +95,9 @@ class Trainer:
         program = self._on(mesh)
         read = _checkpoints().restore(path, self._form.paths, program.like)
         state = [
-            _assembled(like, lambda _, like=like: np.empty(0, like.dtype)) if leaf is None else leaf
+            _assembled(like, [np.empty(0, like.dtype)] * len(program.mesh.local_devices))
+            if leaf is None
+            else leaf
             for leaf, like in zip(read, program.like, strict=True)
         ]
         self._hold(program, state, step)
@@ -127,7 +129,7 @@ class Trainer:
         pulled = pull(store, taken, sources, targets, into, functools.partial(reach, keepers))
         places = _local_places(program)
         state = [
-            _assembled(like, lambda device, at=at: into[at, targets[at].shards[places[device]]])
+            _assembled(like, [into[at, targets[at].shards[place]] for place in places.values()])
             for at, like in enumerate(program.like)
         ]
         self._hold(program, state, taken.step)
@@ -230,12 +232,12 @@ def _local_places(program: Program) -> dict[jax.Device, int]:
     return {device: at for at, device in enumerate(program.mesh.devices.flat) if device in local}
 
 
-def _assembled(like: jax.ShapeDtypeStruct, shard: Callable[[jax.Device], np.ndarray]) -> jax.Array:
+def _assembled(like: jax.ShapeDtypeStruct, shards: list[np.ndarray]) -> jax.Array:
+    """An array from the bytes for each local device, in the mesh's order."""
     sharding, shape = like.sharding, like.sharding.shard_shape(like.shape)
-    devices = sharding.addressable_devices_indices_map(like.shape)
-    if not devices:
+    if not shards:
         return jax.make_array_from_single_device_arrays(like.shape, sharding, [], dtype=like.dtype)
-    buffers = [shard(device).view(like.dtype).reshape(shape) for device in devices]
+    buffers = [shard.view(like.dtype).reshape(shape) for shard in shards]
     return jax_private.adopt(like.shape, like.dtype, sharding, buffers)
 
 

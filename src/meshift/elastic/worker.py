@@ -126,7 +126,7 @@ class KeptWorker(Worker):
 @contextlib.contextmanager
 def _no_devices() -> Iterator[None]:
     """Makes JAX raise rather than claim devices, which the host's live worker may hold."""
-    platforms = jax.config.jax_platforms
+    platforms = jax.config.values["jax_platforms"]
     jax.config.update("jax_platforms", "standby")
     try:
         yield

@@ -80,7 +80,8 @@ class World:
         """Runs the generation's main work, until it ends or anything fails."""
         main = self.spawn(work)
         try:
-            await asyncio.wait([main, self._failure], return_when=asyncio.FIRST_COMPLETED)
+            ends: list[asyncio.Future[Any]] = [main, self._failure]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             if self._failure.done() and not (main.done() and not main.exception()):
                 raise self._failure.result()
             return main.result()
