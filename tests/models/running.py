@@ -5,6 +5,7 @@ import contextlib
 import jax
 import numpy as np
 
+from meshift import make_mesh
 from meshift.models import decoder, open_model
 from meshift.models.layers import Pass
 from meshift.models.load import load_params
@@ -29,5 +30,5 @@ def loaded(model, mesh, plan=None):
 def logits_of(name, tokens):
     model = open_model(name)
     run = Pass(np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape))
-    params = load_params(model, model.shapes())
+    params = loaded(model, make_mesh("fsdp=1"))
     return np.asarray(quickly(lambda p: decoder.logits(model.config, p, tokens, run), params))

@@ -12,7 +12,7 @@ from meshift.errors import InputError
 from meshift.models import export as exporting
 from meshift.models import load, open_model
 from meshift.models.export import export
-from meshift.models.load import find_weights, load_params
+from meshift.models.load import find_weights
 from tests.models.running import loaded
 from tests.models.tiny import CONFIGS, GPT2, LLAMA, random_weights, read_folder, write_model
 
@@ -22,7 +22,7 @@ WTE = "transformer.wte.weight"
 
 def params_of(folder, weights):
     model = open_model(write_model(folder, GPT2, weights))
-    return jax.tree.map(np.asarray, load_params(model, model.shapes()))
+    return jax.tree.map(np.asarray, loaded(model, make_mesh("fsdp=1")))
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def load_params(model: Model, like: Params) -> Params:
 
 
 def _load(tensor: Tensor, stored: list[Stored], like: jax.ShapeDtypeStruct) -> jax.Array:
-    sharding = like.sharding or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    sharding = like.sharding
     homes: dict[Box, list[jax.Device]] = {}
     for device, index in sharding.addressable_devices_indices_map(like.shape).items():
         homes.setdefault(from_slices(index, like.shape), []).append(device)
