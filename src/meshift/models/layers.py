@@ -63,7 +63,7 @@ class Pass:
     dropout: Dropout = dataclasses.field(default_factory=Dropout)
 
     def project(self, equation: str, x: jax.Array, params: Params) -> jax.Array:
-        y = jnp.einsum(equation, x.astype(self.dtype), params["weight"].astype(self.dtype))
+        y = _product(equation, x.astype(self.dtype), params["weight"].astype(self.dtype))
         return y + params["bias"].astype(self.dtype) if "bias" in params else y
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, scale: float) -> jax.Array:
@@ -79,6 +79,29 @@ class Pass:
     def add(self, x: jax.Array, branch: jax.Array, site: jax.Array) -> jax.Array:
         """Adds a branch to the residual stream, which stays in float32."""
         return x + self.dropout(place(branch, ROWS, COLUMNS).astype(x.dtype), site)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _product(equation: str, x: jax.Array, weight: jax.Array) -> jax.Array:
+    """An einsum whose weight gets its gradient in its own layout.
+
+    JAX's rule puts the outputs' dimensions first and then transposes, and with more than two
+    dimensions XLA on CPU does that as a slow copy.
+    """
+    return jnp.einsum(equation, x, weight)
+
+
+def _product_backward(equation: str, inputs: Any, d_y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, weight, y = equation.replace("->", ",").split(",")
+    return (
+        jnp.einsum(f"{y},{weight}->{x}", d_y, inputs[1]),
+        jnp.einsum(f"{x},{y}->{weight}", inputs[0], d_y),
+    )
+
+
+_product.defvjp(
+    lambda equation, *inputs: (jnp.einsum(equation, *inputs), inputs), _product_backward
+)
 
 
 def split(x: jax.Array) -> jax.Array:
