@@ -13,7 +13,7 @@ from tests.worlds import run_world
 
 HEADER = " first s (ratio)  repeated s (ratio)   MiB: first peak, last peak, output"
 ACROSS = "4 rows to 3 columns"
-ONE_PROCESS = ["reshard", "kept schedule", "device_put", "plain copy"]
+ONE_PROCESS = ["reshard", "device_put", "plain copy"]
 PROCESSES = ["reshard", "kept schedule", "raw TCP", "Orbax", "allgather", "via device"]
 
 
@@ -62,7 +62,7 @@ def main():
     parser.add_argument("--trees", nargs="+", choices=TREES, default=["smol", "wide"])
     parser.add_argument("--moves", nargs="+", choices=MOVES, default=list(MOVES))
     parser.add_argument("--only", nargs="+", help="contenders; 'reshard, donated' is one too")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--worlds", type=int, default=1, help="fresh worlds for each figure")
     parser.add_argument("--plot", help="a picture file to write")
     options = parser.parse_args()

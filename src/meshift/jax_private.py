@@ -54,7 +54,7 @@ def adopt(
     devices = list(sharding.addressable_devices_indices_map(shape))
     if AVAILABLE:
         aval = _aval(shape, dtype, sharding, weak_type)
-        return batched_device_put(aval, sharding, buffers, devices)  # type: ignore[arg-type]
+        return batched_device_put(aval, sharding, buffers, devices)
     homes = [
         jax.sharding.make_single_device_sharding(d, memory_kind=sharding.memory_kind)
         for d in devices

@@ -11,8 +11,8 @@ import numpy as np
 from meshift import boxes
 from meshift.boxes import Box
 
-# Large copies are cut up so that threads can share them.
-_PART_BYTES = 4 << 20
+# Large copies are cut up so that threads can share them, and each part stays in the cache.
+_PART_BYTES = 1 << 20
 
 
 class Window(NamedTuple):
@@ -56,9 +56,12 @@ def _fused(run: list[Copy]) -> list[Copy]:
     }
     if len(steps) != 1:
         return run
+    # In the order of the source's strides, so that cutting it leaves each part a solid read.
+    read, write = steps.pop()
+    at = sum(stride > read for stride in run[0].read.strides)
     windows = [
-        Window((len(run), *first.shape), first.offset, (step, *first.strides))
-        for first, step in zip(run[0][1:], steps.pop(), strict=True)
+        Window((*shape[:at], len(run), *shape[at:]), offset, (*strides[:at], step, *strides[at:]))
+        for (shape, offset, strides), step in zip(run[0][1:], (read, write), strict=True)
     ]
     return [Copy(run[0].source, *windows)]
 

@@ -1,6 +1,8 @@
 """Carries out a move through host memory: threaded copies in a process, TCP between processes."""
 
+import bisect
 import functools
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +24,7 @@ from meshift.transfer.streams import Streams
 
 _MOST_THREADS = 16
 _BYTES_FOR_A_THREAD = 1 << 20
+_RUNS_FOR_A_THREAD = 4
 
 
 class _Leg(NamedTuple):
@@ -173,12 +176,16 @@ def _adopt(leaf: Leaf, part: _Part, block: np.ndarray) -> jax.Array:
 
 
 def _copy_all(copies: list[tuple[np.ndarray, np.ndarray]]) -> None:
-    size = sum(target.nbytes for target, _ in copies)
+    ends = list(itertools.accumulate(target.nbytes for target, _ in copies))
+    size = ends[-1] if ends else 0
     threads = max(1, min(_threads(), size // _BYTES_FOR_A_THREAD))
-    queue = iter(copies)
+    # Long runs keep threads apart: two that touch a new huge page at once both have it cleared.
+    count = threads * _RUNS_FOR_A_THREAD
+    edges = [0, *(bisect.bisect(ends, size * run // count) for run in range(1, count + 1))]
+    runs = iter([copies[start:stop] for start, stop in itertools.pairwise(edges)])
 
     def work() -> None:
-        for target, source in queue:
+        for target, source in itertools.chain.from_iterable(runs):
             target[...] = source
 
     helpers = [_helpers().submit(work) for _ in range(threads - 1)]
