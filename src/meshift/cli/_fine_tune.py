@@ -14,9 +14,10 @@ from meshift.train.record import Event, Listener, Record
 
 def fine_tune(job: Job, display: Display, *listeners: Listener) -> Result:
     record = Record(job.settings, job.plan)
+    everyone: tuple[Listener, ...] = (display, record, *listeners)
 
     def on_event(event: Event) -> None:
-        for listener in (display, record, *listeners):
+        for listener in everyone:
             listener(event)
 
     for note in job.notes:

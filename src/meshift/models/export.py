@@ -105,7 +105,7 @@ def _write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: Path, limi
         held[name] = np.array(array, order="C")
         total += array.nbytes
     flush()
-    homes = {}
+    homes: dict[str, str] = {}
     for at, names in enumerate(files):
         file = f"model-{at + 1:05}-of-{len(files):05}.safetensors" if len(files) > 1 else WEIGHTS
         (folder / str(at)).rename(folder / file)

@@ -15,7 +15,7 @@ from meshift.models.layers import ACTIVATIONS, Params, Pass, rms_norm, split
 
 class Rope(BaseModel, frozen=True):
     rope_type: Literal["default", "linear", "llama3"] = Field(
-        "default", validation_alias=AliasChoices("rope_type", "type")
+        default="default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: Positive = 10000.0
     partial_rotary_factor: Literal[1] | None = None
@@ -34,7 +34,7 @@ class Rope(BaseModel, frozen=True):
     def frequencies(self, head_dim: int, max_positions: int) -> np.ndarray:
         """Radians a position, for each pair of a head's features."""
         plain = self.rope_theta ** -(np.arange(0, head_dim, 2) / head_dim)
-        if self.rope_type == "default":
+        if self.rope_type == "default" or self.factor is None:
             return plain
         slowed = plain / self.factor
         if self.rope_type == "linear":

@@ -173,7 +173,7 @@ def _rows(settings: Settings, model: Model, seq: int) -> PackedRows:
 
 def _notes(settings: Settings) -> tuple[str, ...]:
     notes = []
-    if settings.dropout and (chosen := jax.config.jax_default_prng_impl) != PRNG:
+    if settings.dropout and (chosen := jax.default_prng_impl.value) != PRNG:
         notes.append(
             f"JAX's default PRNG is {chosen}, whose draws follow the mesh. Dropout uses"
             f" {PRNG} instead, so that its masks are the same on any mesh."

@@ -145,7 +145,8 @@ def key(name: str) -> str:
 
 def parse(values: Mapping[str, Any], source: str = "") -> dict[str, Any]:
     """Checks each value alone. `source` is the config file that they come from, if any."""
-    parsed, rows = {}, []
+    parsed = {}
+    rows: list[tuple[str, str]] = []
     for name, value in values.items():
         shown = json.dumps(value, default=str, ensure_ascii=False)[:60]
         place = f"{key(name)[:60]} = {shown}" if source else f"--{key(name)} {shown}"

@@ -37,7 +37,11 @@ def state_shapes(model: Model) -> State:
 def learning_rate(settings: Settings, step: jax.Array) -> jax.Array:
     """The schedules of transformers: 0 at step 0 of a warm-up, and again after the last step."""
     after = (step - settings.warmup) / max((settings.steps or 0) - settings.warmup, 1)
-    falling = {"constant": 1.0, "linear": 1 - after, "cosine": (1 + jnp.cos(jnp.pi * after)) / 2}
+    falling = {
+        "constant": jnp.ones(()),
+        "linear": 1 - after,
+        "cosine": (1 + jnp.cos(jnp.pi * after)) / 2,
+    }
     rising = step / max(settings.warmup, 1)
     return settings.lr * jnp.where(step < settings.warmup, rising, falling[settings.decay])
 
