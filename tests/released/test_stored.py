@@ -1,0 +1,40 @@
+"""Files that released versions wrote. They are never edited: a new version adds a folder.
+
+Each folder holds a four-step run of a tiny random model, with the checkpoint before step 2, and
+with the paths in its config made relative.
+"""
+
+import shutil
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from meshift import Plan
+from tests.train.commands import meshift
+from tests.train.jobs import read_events
+
+VERSIONS = sorted(Path(__file__).parent.glob("v[0-9]*"))
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)
+def stored(request, tmp_path):
+    return Path(shutil.copytree(request.param, tmp_path / "stored"))
+
+
+def test_stored_run_resumes_on_its_own_loss_curve(stored):
+    before = read_events(stored / "run", "step")
+    flags = ["--config", "run/config.toml", "--plan", "run/plan.toml", "--resume"]
+    meshift(stored, "train", *flags, "--hosts", 1)
+    after = read_events(stored / "run", "step")
+    assert after[:4] == before
+    assert [event["step"] for event in after[4:]] == [2, 3]
+    losses = [[event["loss"] for event in events] for events in (after[4:], before[2:])]
+    np.testing.assert_allclose(*losses, atol=1e-4)
+    assert "fsdp=2,tensor=2" in (stored / "run" / "report.html").read_text()
+
+
+def test_stored_plan_keeps_every_rule(stored):
+    path = stored / "run" / "plan.toml"
+    assert Plan.load(path).rules.keys() == tomllib.loads(path.read_text())["rules"].keys()
