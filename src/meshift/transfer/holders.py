@@ -71,7 +71,7 @@ def _on_mesh(
     mesh: Mesh, axes: tuple[tuple[str, ...], ...], devices_per_host: int | None
 ) -> Holders:
     if isinstance(mesh, Mesh):
-        devices = tuple(mesh.devices.flat)
+        devices: tuple[Any, ...] = tuple(mesh.devices.flat)
         hosts = [device.process_index for device in devices]
     else:
         devices = tuple(range(mesh.size))
