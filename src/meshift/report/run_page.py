@@ -156,7 +156,9 @@ def _details(run: History) -> list[Element]:
         return []
     spent = {kind: seconds for kind, seconds in run.spent().items() if seconds >= 5e-4}
     total = sum(spent.values())
-    lanes = [(kind, _SPENT[kind]) for kind in ("useful", "undone", "paused") if kind in spent]
+    lanes: list[tuple[str, str]] = [
+        (kind, _SPENT[kind]) for kind in ("useful", "undone", "paused") if kind in spent
+    ]
     lanes += [("peak.checkpoint", "checkpoint")] * bool(run.checkpoints)
     shares = [
         (kind, f"{_SPENT[kind]} {seconds / total:.1%} ({seconds_text(seconds)})")
