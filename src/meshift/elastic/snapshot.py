@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from meshift.notation import parse_mesh
 from meshift.transfer.layout import Layout, Shape, mesh_layout
-
-_ALIGNMENT = 64
+from meshift.transfer.memory import aligned
 
 
 class Leaf(NamedTuple):
@@ -104,7 +103,7 @@ class Snapshot:
             leaf = self.sharded.leaves[at]
             offsets[at, shard] = size
             count = math.prod(self.own[at].shard_shape(leaf.shape)) * leaf.itemsize
-            size += -(-count // _ALIGNMENT) * _ALIGNMENT
+            size += aligned(count)
         return Shelf(offsets, size)
 
     def describe(self) -> dict[str, Any]:

@@ -90,11 +90,7 @@ def _load(tensor: Tensor, stored: list[Stored], like: jax.ShapeDtypeStruct) -> j
         block = np.empty((layers[1] - layers[0], *extents(tuple(within))), like.dtype)
         for at, one in enumerate(stored[slice(*layers)]):
             block[at] = one.view().reshape(tensor.shape)[tuple(slice(*span) for span in within)]
-        # On CPU, replicas could otherwise share one buffer, which a donating step overwrites.
-        shards += [
-            jax.device_put((block.copy() if at else block).reshape(extents(box)), device)
-            for at, device in enumerate(devices)
-        ]
+        shards += [jax.device_put(block.reshape(extents(box)), device) for device in devices]
     return assemble(like.shape, sharding, shards, dtype=like.dtype)
 
 
