@@ -10,6 +10,13 @@ import jax
 
 jax.config.update("jax_num_cpu_devices", 8)
 
+# Compiling is nearly all that the tests cost, and this cuts it to a half or less, in child
+# processes too. The main job's test and the benchmarks compile as users do.
+QUICK = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):
+    QUICK += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK)
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -84,7 +84,7 @@ def with_gradients(attention=flash_attention, **options):
 
 def compiled(function, *inputs):
     # These tests spend their time in LLVM, on code that runs once.
-    return jax.jit(function).lower(*inputs).compile({"xla_backend_optimization_level": 0})
+    return jax.jit(function).lower(*inputs).compile()
 
 
 def assert_matches(results, inputs, **options):

@@ -10,15 +10,10 @@ from meshift.models import decoder, open_model
 from meshift.models.layers import Pass
 from meshift.models.load import load_params
 
-# Compiling is nearly all that these tests cost, and this cuts it to a half or a fifth.
-QUICK = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):
-    QUICK["xla_cpu_use_fusion_emitters"] = False
 
-
-def quickly(function, *args, mesh=None):
+def jitted(function, *args, mesh=None):
     with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
-        return jax.jit(function, compiler_options=QUICK)(*args)
+        return jax.jit(function)(*args)
 
 
 def loaded(model, mesh, plan=None):
@@ -31,4 +26,4 @@ def logits_of(name, tokens):
     model = open_model(name)
     run = Pass(np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape))
     params = loaded(model, make_mesh("fsdp=1"))
-    return np.asarray(quickly(lambda p: decoder.logits(model.config, p, tokens, run), params))
+    return np.asarray(jitted(lambda p: decoder.logits(model.config, p, tokens, run), params))

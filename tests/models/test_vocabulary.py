@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from meshift import make_mesh
 from meshift.models import vocabulary
 from meshift.models.vocabulary import Vocabulary
-from tests.models.running import quickly
+from tests.models.running import jitted
 
 MESHES = ["fsdp=1", "fsdp=6", "data=2,tensor=3", "data=2,fsdp=2,seq=2"]
 
@@ -30,7 +30,7 @@ def test_lookup_loss_and_gradients_equal_numpy(mesh, size, rows, length):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(vocabulary, "_MOST_LOGITS", 1)
         patch.setattr(vocabulary, "_FEWEST_TOKENS", 4)
-        value, gradient = quickly(jax.value_and_grad(loss), table, mesh=make_mesh(mesh))
+        value, gradient = jitted(jax.value_and_grad(loss), table, mesh=make_mesh(mesh))
 
     x, hit = -table[inputs].astype(np.float64), np.eye(size)[targets]
     odds = np.exp(x @ table.T)

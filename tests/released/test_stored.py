@@ -26,7 +26,7 @@ def stored(request, tmp_path):
 def test_stored_run_resumes_on_its_own_loss_curve(stored):
     before = read_events(stored / "run", "step")
     flags = ["--config", "run/config.toml", "--plan", "run/plan.toml", "--resume"]
-    meshift(stored, "train", *flags, "--hosts", 1)
+    meshift(stored, "train", *flags, "--hosts", 1, "--devices-per-host", 4)
     after = read_events(stored / "run", "step")
     assert after[:4] == before
     assert [event["step"] for event in after[4:]] == [2, 3]

@@ -5,17 +5,14 @@ import os
 import subprocess
 import sys
 
-from tests.models.running import QUICK
 from tests.train.jobs import read_events
 from tests.worlds import kill_group
-
-_QUICK_FLAGS = " ".join(f"--{name}={str(value).lower()}" for name, value in QUICK.items())
 
 
 @contextlib.contextmanager
 def started(folder, *words, quick=True):
     """Hosts end by themselves once the command's process is gone."""
-    env = os.environ | ({"XLA_FLAGS": _QUICK_FLAGS} if quick else {})
+    env = os.environ | ({} if quick else {"XLA_FLAGS": ""})
     command = [sys.executable, "-P", "-m", "meshift", *map(str, words)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=folder, env=env, start_new_session=True, **pipes) as child:

@@ -10,7 +10,7 @@ from meshift.train.job import prepare
 from meshift.train.settings import Settings
 from meshift.train.step import first_state
 from tests.models import oracle
-from tests.models.running import QUICK, loaded
+from tests.models.running import loaded
 from tests.models.tiny import read_folder
 
 
@@ -35,7 +35,7 @@ def run_steps(job, mesh, count=1):
     state = first_state(loaded(job.model, mesh))
     shardings = job.plan.fit(state, mesh).shardings
     state = jax.device_put(state, shardings)
-    step = jax.jit(job.step, out_shardings=(shardings, None), compiler_options=QUICK)
+    step = jax.jit(job.step, out_shardings=(shardings, None))
     found = [(state, {})]
     for at in range(count):
         batch = job.batch(at, mesh)

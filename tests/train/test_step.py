@@ -6,7 +6,7 @@ from meshift.models.layers import Dropout
 from meshift.models.model import leaf_at
 from meshift.train.settings import Settings
 from meshift.train.step import learning_rate
-from tests.models.running import quickly
+from tests.models.running import jitted
 from tests.models.tiny import read_folder
 from tests.train.jobs import job_on, oracle_loss, rows_of, run_steps
 
@@ -92,7 +92,7 @@ def test_masks_differ_by_row_token_and_site_and_keep_the_mean():
         dropout = Dropout.of_tokens(0.25, jax.random.key(0), np.arange(3), 4)
         return [dropout(np.ones((3, 4, 500), np.float32), site) for site in range(2)]
 
-    vectors = np.array(quickly(masks)).reshape(24, 500)
+    vectors = np.array(jitted(masks)).reshape(24, 500)
     assert len(np.unique(vectors, axis=0)) == 24
     assert (vectors == 0).mean() == pytest.approx(0.25, abs=0.02)
     assert vectors.mean() == pytest.approx(1, abs=0.02)
@@ -114,5 +114,5 @@ def test_rbg_as_the_default_prng_is_warned_of_and_not_used(inputs):
 )
 def test_the_rate_warms_up_and_decays(decay, last):
     settings = Settings(model="", data=(), lr=1.0, steps=5, warmup=2, decay=decay)
-    rates = quickly(lambda steps: learning_rate(settings, steps), np.arange(5))
+    rates = jitted(lambda steps: learning_rate(settings, steps), np.arange(5))
     np.testing.assert_allclose(rates, [0, 0.5, *last], atol=1e-6)
