@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # Byte-compiling every installed package takes longer than the rest of the install.
 INSTALL = $(VENV)/bin/python -m pip install --quiet --no-compile
+# So what is imported must be cached on first use: the tests start hundreds of processes.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint docs
 

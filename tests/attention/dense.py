@@ -83,7 +83,6 @@ def with_gradients(attention=flash_attention, **options):
 
 
 def compiled(function, *inputs):
-    # These tests spend their time in LLVM, on code that runs once.
     return jax.jit(function).lower(*inputs).compile()
 
 
