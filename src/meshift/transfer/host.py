@@ -188,10 +188,10 @@ def _copy_all(copies: list[tuple[np.ndarray, np.ndarray]]) -> None:
         for target, source in itertools.chain.from_iterable(runs):
             target[...] = source
 
-    helpers = [_helpers().submit(work) for _ in range(threads - 1)]
+    others = [_copiers().submit(work) for _ in range(threads - 1)]
     work()
-    for helper in helpers:
-        helper.result()
+    for other in others:
+        other.result()
 
 
 def _threads() -> int:
@@ -200,5 +200,5 @@ def _threads() -> int:
 
 
 @functools.cache
-def _helpers() -> ThreadPoolExecutor:
+def _copiers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_MOST_THREADS, "meshift-copy")
