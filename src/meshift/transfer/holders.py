@@ -51,7 +51,7 @@ def holders(sharding: Sharding, shape: Shape, devices_per_host: int | None = Non
     """
     if isinstance(sharding, NamedSharding):
         return _on_mesh(sharding.mesh, spec_axes(sharding.spec, len(shape)), devices_per_host)
-    indices = sharding.devices_indices_map(shape)
+    indices: Mapping[Any, Any] = sharding.devices_indices_map(shape)
     sizes = sharding.shard_shape(shape)
     grid = tuple(size // part if part else 1 for size, part in zip(shape, sizes, strict=True))
     shards = []
