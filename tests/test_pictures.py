@@ -2,6 +2,7 @@ from xml.etree import ElementTree
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -49,7 +50,36 @@ def test_large_meshes_stay_small_on_the_screen():
 def test_layers_are_grouped():
     tree = {"h2": [{"w": jax.ShapeDtypeStruct((8, 8), np.float32)}] * 12}
     text = str(Plan({"w": P("x")}).fit(tree, AbstractMesh((4,), ("x",))))
-    assert text.splitlines()[-1].split() == ["h2/*/w", "(x12)", "f32[8/x,", "8]", "768", "B", "-"]
+    assert text.splitlines()[2].split() == ["h2/*/w", "(x12)", "f32[8/x,", "8]", "768", "B"]
+
+
+def grids(shown):
+    """The rows and columns of each picture on the page."""
+    return [
+        tuple(len({rect.get(side) for rect in svg.iter("rect")}) for side in "yx")
+        for svg in parsed(shown).iter("svg")
+    ]
+
+
+def test_a_plan_draws_each_way_of_cutting_once():
+    plan = Plan(
+        {"a": P("x", "y"), "b": P("x", "y", None), "c": P(None, "x"), "d": P("y"), "e": P()}
+    )
+    assert grids(plan) == [(2, 2), (1, 2), (2, 1), (1, 1)]
+    assert "+   a, b\n" in str(plan) and "across: dimension 1 by x\n" in str(plan)
+    many = Plan({f"w{n}": P(f"x{n}") for n in range(11)})
+    assert len(grids(many)) == 8 and str(many).endswith("3 more cuts are not drawn.")
+
+
+def test_a_fit_draws_the_shards_that_jax_makes():
+    shapes = {"a": (64, 64), "b": (3, 64), "c": (4, 4)}
+    tree = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+    fit = Plan({"a": P("x", "y"), "b": P("x", "y")}, indivisible="replicate").fit(
+        tree, make_mesh("x=2,y=4")
+    )
+    shards = [fit.shardings[name].shard_shape(shape) for name, shape in shapes.items()]
+    assert grids(fit) == [tuple(n) for n in np.array(list(shapes.values())) // shards]
+    assert "192 B a device; 4 shards, each on 2 devices" in str(fit)
 
 
 def test_names_from_the_user_stay_text():
@@ -60,3 +90,11 @@ def test_names_from_the_user_stay_text():
         page = parsed(shown)
         assert not list(page.iter("script")) and "\x1b" not in str(shown)
         assert "<script>alert('&')</script>" in "".join(page.itertext())
+
+
+def test_rich_shows_the_pictures_and_reads_no_name_as_markup():
+    console = pytest.importorskip("rich.console").Console(width=200, color_system=None)
+    for shown in (Plan({"[/b] :smile: [red]": P("x")}), move(4, 2, 2, "[/b]")):
+        with console.capture() as capture:
+            console.print(shown)
+        assert capture.get() == f"{shown}\n"

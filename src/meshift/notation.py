@@ -21,6 +21,17 @@ def _word(key: Any) -> Any:
     return key
 
 
+def unnumbered(path: str) -> str:
+    """The same for a leaf in every layer."""
+    return re.sub(r"\d+", "*", path)
+
+
+def family(paths: Sequence[str]) -> str:
+    """One name for paths that differ only in their numbers, with `*` for those that do differ."""
+    words = zip(*(re.split(r"(\d+)", path) for path in paths), strict=True)
+    return "".join(same[0] if len(set(same)) == 1 else "*" for same in words)
+
+
 def spec_axes(spec: Iterable[Any], ndim: int) -> tuple[tuple[str, ...], ...]:
     """The mesh axes of each dimension; equal for `P('a')` and `P('a', None)`."""
     axes = [(e,) if isinstance(e, str) else tuple(e) if isinstance(e, tuple) else () for e in spec]
@@ -44,6 +55,8 @@ def mesh_text(sizes: Mapping[Any, int]) -> str:
 
 def parse_mesh(text: str) -> dict[str, int]:
     """The axis sizes that `fsdp=2,tensor=3` names, in the order written."""
+    if not isinstance(text, str):
+        raise LayoutError(f'A mesh is written as text, such as "fsdp=2,tensor=3", not {text!r}.')
     sizes: dict[str, int] = {}
     for part in text.strip().removesuffix(",").split(","):
         match = re.fullmatch(r"\s*([^\W\d]\w*)\s*=\s*([0-9]{1,9})\s*", part)

@@ -13,7 +13,8 @@ from meshift import pictures
 from meshift.errors import LayoutError, listing
 from meshift.notation import bytes_text, counted, leaf_text, mesh_text
 from meshift.plan.axes import check_spelling
-from meshift.plan.groups import FittedLeaf, groups_of, table
+from meshift.plan.display import group_pictures, group_table
+from meshift.plan.groups import FittedLeaf, groups_of
 from meshift.plan.leaves import Leaf, leaves_of
 from meshift.plan.match import Choice, choose_all, idle_rules, matching
 from meshift.plan.rules import Dim, Rule
@@ -21,7 +22,7 @@ from meshift.plan.rules import Dim, Rule
 
 @dataclass(frozen=True)
 class Fit(pictures.Displayed):
-    """What a plan does with a tree on a mesh. Print it for a table of the leaves.
+    """What a plan does with a tree on a mesh. Print it for a table and pictures.
 
     Attributes:
         shardings: The tree, with a `NamedSharding` for each array or number and None for the rest.
@@ -31,14 +32,21 @@ class Fit(pictures.Displayed):
     shardings: Any = field(repr=False)
     notes: tuple[str, ...]
     _leaves: tuple[FittedLeaf, ...] = field(repr=False)
+    _sizes: dict[str, int] = field(repr=False)
 
     @property
     def bytes_per_device(self) -> int:
         return sum(leaf.bytes_per_device for leaf in self._leaves)
 
     def _blocks(self) -> list[pictures.Block]:
-        total = f"{bytes_text(self.bytes_per_device)} a device"
-        return [total, table(groups_of(self._leaves)), *self.notes]
+        groups = groups_of(self._leaves)
+        return [
+            f"{counted(len(self._leaves), 'leaf', 'leaves')} on mesh {mesh_text(self._sizes)}:"
+            f" {bytes_text(self.bytes_per_device)} a device",
+            group_table(groups),
+            *self.notes,
+            *group_pictures(groups, self._sizes),
+        ]
 
 
 def fit(
@@ -80,6 +88,7 @@ def fit(
         jax.tree.unflatten(jax.tree.structure(tree), shardings),
         tuple(filter(None, notes)),
         tuple(fitted.values()),
+        sizes,
     )
 
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from jax.sharding import PartitionSpec
 
-from meshift import pictures
-from meshift.notation import bytes_text, leaf_text, spec_axes
+from meshift.notation import family, leaf_text, spec_axes, unnumbered
 
 
 @dataclass(frozen=True)
@@ -36,12 +35,20 @@ class Group:
 
     @property
     def path(self) -> str:
-        return pictures.family([leaf.path for leaf in self.leaves])
+        return family([leaf.path for leaf in self.leaves])
 
     @property
     def text(self) -> str:
         first = self.leaves[0]
         return leaf_text(first.shape, first.dtype, first.spec)
+
+    @property
+    def bytes_per_device(self) -> int:
+        return sum(leaf.bytes_per_device for leaf in self.leaves)
+
+    @property
+    def state_bytes_per_device(self) -> int:
+        return sum(leaf.bytes_per_device for leaf in self.state)
 
 
 def groups_of(leaves: Sequence[FittedLeaf]) -> list[Group]:
@@ -51,23 +58,6 @@ def groups_of(leaves: Sequence[FittedLeaf]) -> list[Group]:
             state[leaf.follows].append(leaf)
         else:
             axes = spec_axes(leaf.spec, len(leaf.shape))
-            key = pictures.unnumbered(leaf.path), leaf.shape, leaf.dtype, axes, leaf.rule
+            key = unnumbered(leaf.path), leaf.shape, leaf.dtype, axes, leaf.rule
             alike[key].append(leaf)
     return [Group(same, [s for leaf in same for s in state[leaf.path]]) for same in alike.values()]
-
-
-def table(groups: Sequence[Group]) -> pictures.Table:
-    rows = [
-        (
-            group.path + (f" (x{len(group.leaves)})" if len(group.leaves) > 1 else ""),
-            group.text + ("  !" if group.leaves[0].fallback else ""),
-            *(
-                bytes_text(sum(leaf.bytes_per_device for leaf in leaves)) if leaves else "-"
-                for leaves in (group.leaves, group.state)
-            ),
-        )
-        for group in groups
-    ]
-    marked = any(group.leaves[0].fallback for group in groups)
-    heading = "sharding (! = less than its rule asks)" if marked else "sharding"
-    return pictures.Table(("leaves", heading, "a device", "+ optimizer"), rows, figures=2)

@@ -10,8 +10,7 @@ from typing import Any
 from jax.sharding import NamedSharding
 
 from meshift.errors import LayoutError, listing
-from meshift.notation import counted, leaf_text, spec_axes
-from meshift.pictures import unnumbered
+from meshift.notation import counted, leaf_text, spec_axes, unnumbered
 from meshift.plan.leaves import Leaf, leaves_of, parameters_of
 from meshift.plan.match import Choice, choose, choose_state
 from meshift.plan.patterns import Path, Pattern, tidy
@@ -68,7 +67,7 @@ def _endings(path: Path) -> Iterator[str]:
 
 def _families(path: Path) -> Iterator[str]:
     """Patterns for the same leaf in every layer."""
-    path = tuple(re.sub(r"\d+", "*", name) for name in path)
+    path = tuple(map(unnumbered, path))
     yield from _endings(path)
     yield from (f"{name}/**/{path[-1]}" for name in path[:-1])
     yield from (f"{name}/**/{path[-2]}/{path[-1]}" for name in path[:-2])
@@ -78,7 +77,7 @@ def _families(path: Path) -> Iterator[str]:
 def _branches(path: Path) -> Iterator[str]:
     """Also patterns for unlike leaves."""
     yield from _families(path)
-    yield from (re.sub(r"\d+", "*", name) + "/**" for name in path[:-1])
+    yield from (unnumbered(name) + "/**" for name in path[:-1])
     yield "**"
 
 

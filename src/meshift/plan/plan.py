@@ -12,6 +12,7 @@ from meshift import pictures
 from meshift.errors import InputError, listing, suggestion
 from meshift.notation import counted
 from meshift.plan import file
+from meshift.plan.display import rule_blocks
 from meshift.plan.fit import Fit, fit
 from meshift.plan.infer import infer
 from meshift.plan.rules import Rule, read_rule
@@ -104,10 +105,7 @@ class Plan(pictures.Displayed):
         verb = "replicated" if self.indivisible == "replicate" else "refused"
         return [
             f"Plan of {counted(len(self._rules), 'rule')}{axes}; what does not divide is {verb}",
-            pictures.Table(
-                ("leaves", "mesh axes of each dimension"),
-                [(rule.pattern.text, rule.text) for rule in self._rules],
-            ),
+            *rule_blocks(self._rules),
         ]
 
     def __repr__(self) -> str:

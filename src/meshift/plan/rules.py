@@ -25,6 +25,10 @@ class Dim:
         axes = self.axes[0] if len(self.axes) == 1 else self.axes or None
         return axes if self.unit == 1 else {"axes": axes, "unit": self.unit}
 
+    @property
+    def text(self) -> str:
+        return ("/".join(self.axes) or "-") + (f" in units of {self.unit}" * (self.unit > 1))
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -48,10 +52,7 @@ class Rule:
     @property
     def text(self) -> str:
         """For display, as `[-, fsdp, tensor in units of 64]`."""
-        texts = [
-            ("/".join(dim.axes) or "-") + (f" in units of {dim.unit}" if dim.unit > 1 else "")
-            for dim in self.dims
-        ]
+        texts = [dim.text for dim in self.dims]
         if self.names is not None:
             texts = [f"{name}: {text}" for name, text in zip(self.names, texts, strict=True)]
         return f"[{', '.join(texts)}]" if self.axes else "replicated"

@@ -15,8 +15,9 @@ from meshift.models import open_model
 from meshift.models.axes import MESH_AXES
 from meshift.notation import bytes_text, counted, leaf_text, mesh_text, parse_mesh, spec_axes
 from meshift.plan import Plan
+from meshift.plan.display import group_table
 from meshift.plan.fit import Fit
-from meshift.plan.groups import Group, groups_of, table
+from meshift.plan.groups import Group, groups_of
 from meshift.train.step import state_shapes
 from meshift.transfer import display
 from meshift.transfer.schedule import Schedule, schedule
@@ -69,7 +70,7 @@ class Explanation(pictures.Displayed):
             blocks += [
                 f"Mesh {mesh_text(on.mesh.shape)}: {counted(on.mesh.size, 'device')} on"
                 f" {counted(on.hosts, 'host')}",
-                table(groups_of(on.fit._leaves)),
+                group_table(groups_of(on.fit._leaves)),
                 *on.fit.notes,
                 _memory(on, self.hbm),
             ]
@@ -185,8 +186,8 @@ def _group_json(group: Group) -> dict[str, Any]:
         "dtype": str(first.dtype),
         "spec": list(map(list, spec_axes(first.spec, len(first.shape)))),
         "rule": first.rule,
-        "bytes_per_device": sum(leaf.bytes_per_device for leaf in group.leaves),
-        "optimizer_bytes_per_device": sum(leaf.bytes_per_device for leaf in group.state),
+        "bytes_per_device": group.bytes_per_device,
+        "optimizer_bytes_per_device": group.state_bytes_per_device,
         "fallback": fallback if first.fallback else None,
     }
 
