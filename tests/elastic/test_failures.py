@@ -63,12 +63,18 @@ def test_job_whose_only_host_dies_ends(tmp_path):
         assert job.end() == 1 and "Every host is gone" in job.output()
 
 
-def test_error_in_the_callback_ends_the_job_and_reaches_the_caller(tmp_path):
+@pytest.mark.parametrize(
+    ("at", "error", "way_on"),
+    [("host_up", ZeroDivisionError, "starts again at step 0"), ("step", SystemExit, "Go on with")],
+)
+def test_error_in_the_callback_loses_no_step_and_reaches_the_caller(tmp_path, at, error, way_on):
     def on_event(event):
-        if event["event"] == "host_up":
-            raise ZeroDivisionError
+        if event["event"] == at:
+            raise error
 
-    with pytest.raises(ZeroDivisionError):
-        functions = (tiny.init, tiny.shardings, tiny.step, tiny.paced(0))
-        elastic.run(*functions, steps=2, out=tmp_path / "run", on_event=on_event)
-    assert "in on_event" in elastic.status(tmp_path / "run").message
+    with pytest.raises(error):
+        functions = (tiny.init, tiny.shardings, tiny.step, tiny.paced(0.05))
+        elastic.run(*functions, steps=2000, out=tmp_path / "run", on_event=on_event)
+    now = elastic.status(tmp_path / "run")
+    assert f"{error.__name__} in on_event" in now.message and way_on in now.message
+    assert (now.state, now.checkpoint or 0) == ("stopped", now.step)

@@ -84,6 +84,21 @@ def test_status_reads_a_log_that_an_editor_saved(tmp_path):
     assert elastic.status(tmp_path) == elastic.Status("unreachable", 1, 9, "fsdp=2", 2.5)
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"event": "start"}'.encode("utf-16"), "no event.*UTF-8"),
+        (json.dumps([{"event": "start"}], indent=2).encode(), "one JSON object a line"),
+        (b'{"event": "step", "step": 0, "loss": "low"}', "wrong type.*low"),
+        (b'{"event": "start", "version": 2}', "has version 2"),
+    ],
+)
+def test_status_of_a_log_that_it_cannot_read_says_why(tmp_path, text, cause):
+    (tmp_path / "events.jsonl").write_bytes(text)
+    with pytest.raises(InputError, match=cause):
+        elastic.status(tmp_path)
+
+
 def test_asking_where_no_job_runs_is_refused(tmp_path):
     with pytest.raises(InputError, match="No job is running"):
         elastic.join(tmp_path)

@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 
 from meshift import boxes
 from meshift.elastic.snapshot import Leaf, Sharded, Snapshot
-from meshift.elastic.store import Store, keeper_channel, open_files, pull, raw
+from meshift.elastic.store import Store, keeper_channel, open_files, pull
 from meshift.transfer import wire
 
 SHAPE, SECRET = (12, 24), b"secret"
+BITS = {1: "u1", 2: "u2", 4: "u4", 16: "V16"}
 AXES = st.sampled_from(
     [((), ()), (("a",), ()), (("a",), ("b",)), ((), ("b", "a")), (("b",), ("a",))]
 )
@@ -57,7 +58,7 @@ def test_survivors_pull_any_layout_bit_for_bit(snapshot, data):
     leaves = snapshot.sharded.leaves
     noise = np.random.default_rng(0).bytes
     arrays = [
-        np.frombuffer(noise(math.prod(x.shape) * x.itemsize), raw(x)).reshape(x.shape)
+        np.frombuffer(noise(math.prod(x.shape) * x.itemsize), BITS[x.itemsize]).reshape(x.shape)
         for x in leaves
     ]
 
@@ -92,7 +93,10 @@ def test_survivors_pull_any_layout_bit_for_bit(snapshot, data):
         targets = data.draw(shardeds(2 * len(left))).layouts(left, 2)
         for host in left:
             keys = [(at, n) for at, x in enumerate(targets) for n in x.shards_of.get(host, ())]
-            into = {key: np.zeros(part(targets, *key).shape, raw(leaves[key[0]])) for key in keys}
+            into = {
+                key: np.zeros(part(targets, *key).shape, BITS[leaves[key[0]].itemsize])
+                for key in keys
+            }
             pull(stores[host], snapshot, snapshot.among(left), targets, into, reach)
             for key, shard in into.items():
                 assert shard.tobytes() == part(targets, *key).tobytes()

@@ -52,14 +52,12 @@ def main() -> None:
 
 
 def _devices() -> Note:
-
     devices = jax.local_devices()
     memory = (devices[0].memory_stats() or {}).get("bytes_limit")
     return {"count": len(devices), "kind": devices[0].device_kind, "memory_bytes": memory}
 
 
 def _join(settings: Note) -> None:
-
     coordinator, count, rank = (settings[name] for name in ("coordinator", "count", "rank"))
     if settings["local"]:
         on_cpu = (os.environ.get("JAX_PLATFORMS") or "cpu") == "cpu"
@@ -114,21 +112,18 @@ def check_world(mib: int, timeout: float, tell: Callable[..., object]) -> Note:
 
 def _pattern(shape: tuple[int, ...], index: Any) -> np.ndarray:
     """Part of a matrix whose elements all differ, and use all 32 bits."""
-
     rows, columns = (np.arange(n, dtype=np.uint32)[at] for n, at in zip(shape, index, strict=True))
     return (rows[:, None] * np.uint32(shape[1]) + columns + 1) * np.uint32(2654435761)
 
 
 def _count_wrong(array: jax.Array) -> int:
     """The elements in this process's shards that differ from `_pattern`."""
-
     shards = array.addressable_shards
     return sum(int((np.asarray(s.data) != _pattern(array.shape, s.index)).sum()) for s in shards)
 
 
 def _gather(note: Note, mesh: jax.sharding.Mesh) -> list[Note]:
     """Every process's note, by way of an XLA collective, which training needs as well."""
-
     row = np.frombuffer(json.dumps(note).encode().ljust(_NOTE_BYTES), np.uint8)[None]
     by_rows, whole = jax.NamedSharding(mesh, jax.P("x")), jax.NamedSharding(mesh, jax.P())
     rows = jax.make_array_from_callback((mesh.size, _NOTE_BYTES), by_rows, lambda _: row)

@@ -1,6 +1,7 @@
 """`run`: the one call that makes a training loop elastic."""
 
 import functools
+import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from meshift.elastic.folder import Folder
 from meshift.elastic.job import Functions, Options, Result, parse_remesh, tidy_mesh
 from meshift.errors import InputError
+from meshift.extras import needs
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -86,7 +88,8 @@ def run(
         finish: `finish(state, mesh)` runs after the last step on every host, idle ones too, so it
             may call `meshift.reshard`. It runs again if a host dies meanwhile.
         on_event: Gets each line of `events.jsonl` as a dict, in the calling thread. The job does
-            not wait for it. If it raises, the job stops.
+            not wait for it. If it raises, the job saves a checkpoint and stops, and the caller
+            gets the exception.
         hosts: How many hosts to start, or on Ray to wait for, or with `coordinator` the number of
             processes. The default is `min_hosts`.
         devices_per_host: By default, what JAX finds. Local hosts given this, or more than one
@@ -124,6 +127,9 @@ def run(
         raise InputError("shardings must be a meshift.Plan, or a function of a state and a mesh.")
     if ray is not None and coordinator is not None:
         raise InputError("Give either ray or coordinator, not both.")
+    with needs("elastic"):
+        # Workers import it at their first checkpoint, which is too late to find it missing.
+        importlib.util.find_spec("orbax.checkpoint")
     functions = Functions(init, shardings, step, batch, load, evaluate, finish, explicit)
     options = Options(
         steps=steps,

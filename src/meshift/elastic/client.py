@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from meshift.elastic import causes
-from meshift.elastic.folder import CONTROLLER, read_events, read_versioned
+from meshift.elastic.folder import CONTROLLER, EVENTS, read_events, read_versioned
 from meshift.elastic.job import tidy_mesh
 from meshift.errors import InputError, PeerError
 from meshift.transfer import wire
@@ -45,32 +46,47 @@ class Status:
 
 def status(run: str | os.PathLike[str]) -> Status:
     """The state of the run in a folder, live or not."""
+    folder = Path(run).expanduser()
+    events, log = list(read_events(folder)), folder / EVENTS
+    mend = "It must hold one JSON object a line, in UTF-8, as meshift wrote it."
+    if not events and log.stat().st_size:
+        raise InputError(f"{log} has no event. {mend}")
+    try:
+        now = _replay(events)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{log} has a field of the wrong type: {error}. {mend}") from error
+    if "message" not in now:
+        try:
+            _ask_job(folder, ask="nothing")
+        except (InputError, OSError):
+            now["state"] = "unreachable"
+    return Status(**now)
+
+
+def _replay(events: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """The fields of a Status. Only a job that has ended has a `message`."""
     now: dict[str, Any] = {}
     hosts: dict[int, dict[str, Any]] = {}
-    for event in read_events(Path(run)):
+    for event in events:
         match event:
             case {"event": "start", "step": step, "steps": steps}:
-                now, hosts = {"step": step, "steps": steps, "checkpoint": now.get("checkpoint")}, {}
+                now = {"step": int(step), "steps": int(steps), "checkpoint": now.get("checkpoint")}
+                hosts = {}
             case {"event": "host_up", "host": host}:
-                hosts[host] = event
+                hosts[int(host)] = event
             case {"event": "host_lost", "host": host}:
-                hosts.pop(host, None)
+                hosts.pop(int(host), None)
             case {"event": "step", "step": step, "loss": loss}:
-                now |= {"step": step + 1, "loss": loss}
+                now |= {"step": int(step) + 1, "loss": float(loss)}
             case {"event": "world", "step": step, "mesh": mesh} | {"step": step, "to": mesh}:
-                now |= {"state": "running", "step": step, "mesh": mesh}
+                now |= {"state": "running", "step": int(step), "mesh": mesh}
             case {"event": "snapshot" | "checkpoint" as kind, "step": step}:
-                now[kind] = step
+                now[kind] = int(step)
             case {"event": "waiting"}:
                 now["state"] = "waiting"
             case {"event": "end", "status": state, "message": message}:
                 now, hosts = now | {"state": state, "message": message, "snapshot": None}, {}
-    if "message" not in now:
-        try:
-            _ask_job(run, ask="nothing")
-        except (InputError, OSError):
-            now["state"] = "unreachable"
-    return Status(**now, hosts=tuple(hosts[host] for host in sorted(hosts)))
+    return now | {"hosts": tuple(hosts[host] for host in sorted(hosts))}
 
 
 def join(run: str | os.PathLike[str], *, wait: bool = True) -> int:
@@ -93,9 +109,9 @@ def remesh(run: str | os.PathLike[str], mesh: str) -> dict[str, Any]:
 
 
 def _ask_job(run: str | os.PathLike[str], **request: Any) -> Any:
-    if not Path(run, CONTROLLER).is_file():
+    if not (file := Path(run, CONTROLLER).expanduser()).is_file():
         raise InputError(f"No job is running in {run}.")
-    found = read_versioned(Path(run, CONTROLLER))
+    found = read_versioned(file)
     return ask(found["address"], bytes.fromhex(found["secret"]), **request)
 
 

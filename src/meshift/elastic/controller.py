@@ -24,7 +24,7 @@ class Controller:
     Attributes:
         reached: The step after the last one that was logged.
         members: The hosts that training last ran on.
-        stopping: The name of the signal that asked the job to stop.
+        stopping: What asked the job to stop, such as the name of a signal.
         requests: Meshes that `meshift remesh` asked for, and where its answers go.
     """
 
@@ -77,8 +77,12 @@ class Controller:
             self.world.fail(self.stopped())
 
     def stopped(self) -> Stopped:
-        text = f"Stopped by {self.stopping} before step {self.reached}. {self.checkpoints.text()}"
-        return Stopped(f"{text} Go on with --resume.")
+        cause = f"Stopped by {self.stopping} before step {self.reached}."
+        return Stopped(f"{cause} {self.checkpoints.way_on()}")
+
+    def _way_on(self) -> str:
+        """A new job that fails before it has a state leaves no run to resume."""
+        return self.checkpoints.way_on() if self.members or not self.folder.is_new else ""
 
     def hear(self, message: Message) -> None:
         step = message["step"]
@@ -129,7 +133,7 @@ class Controller:
             if self._dismiss():
                 continue
             if roster.losses and not roster.hosts and not roster.cluster.finds_hosts:
-                raise TrainingError(f"Every host is gone. {self.checkpoints.text()}")
+                raise TrainingError(f"Every host is gone. {self._way_on()}".strip())
             if (
                 not arriving
                 and told != len(hosts)
@@ -234,7 +238,7 @@ class Controller:
         if fate and fate["oom"]:
             return TrainingError(f"Out of memory: {cause} {saved}")
         if not self.roster.elastic:
-            return TrainingError(f"{cause} {saved} Start the job again with --resume.")
+            return TrainingError(f"{cause} {self._way_on()}".strip())
         furthest = max(self.losses, default=-1)
         self._crashes = [*(at for at in self._crashes if at == furthest), furthest]
         if len(self._crashes) < decide.MOST_CRASHES:

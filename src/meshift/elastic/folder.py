@@ -22,15 +22,19 @@ CHECKPOINTS, LOGS, CONTENTS = "checkpoints", "logs", "meshift.json"
 def read_versioned(path: Path) -> dict[str, Any]:
     try:
         fields = json.loads(path.read_text(encoding="utf-8-sig"))
-        newer = fields["version"] > VERSION
+        version = fields["version"]
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged, or was not written by meshift.") from error
-    if newer:
-        raise InputError(
-            f"{path} has version {fields['version']}, and this meshift reads up to {VERSION}."
-            " Upgrade meshift."
-        )
+    _check_version(path, version)
     return dict(fields)
+
+
+def _check_version(path: Path, version: Any) -> None:
+    if version not in range(VERSION + 1):
+        raise InputError(
+            f"{path} has version {version!r}, and this meshift reads up to {VERSION}."
+            " Upgrade meshift if the file is newer."
+        )
 
 
 def read_events(run: Path) -> Iterator[dict[str, Any]]:
@@ -46,6 +50,9 @@ def read_events(run: Path) -> Iterator[dict[str, Any]]:
             except ValueError:
                 continue
             if isinstance(event, dict) and "event" in event:
+                # The log is often copied without the rest of the folder.
+                if event["event"] == "start":
+                    _check_version(run / EVENTS, event.get("version", VERSION))
                 yield event
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -85,6 +84,6 @@ async def from_disk(world: World, folder: Folder, kind: str) -> None:
 def bytes_on_devices(sharded: Sharded) -> int:
     layouts = sharded.layouts([0], 2**62)
     return sum(
-        math.prod(layout.shard_shape(leaf.shape)) * leaf.itemsize * len(layout.shards)
+        leaf.shard_bytes(layout) * len(layout.shards)
         for leaf, layout in zip(sharded.leaves, layouts, strict=True)
     )

@@ -121,11 +121,6 @@ class Program:
         first = {id(leaf): at for at, leaf in enumerate(leaves)}
         return [leaf if first[id(leaf)] == at else leaf.copy() for at, leaf in enumerate(leaves)]
 
-    def no_state(self) -> list[jax.Array]:
-        """The state as an idle host has it."""
-        make = jax.make_array_from_single_device_arrays
-        return [make(like.shape, like.sharding, [], dtype=like.dtype) for like in self.like]
-
 
 def _placed(leaf: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
     if isinstance(leaf, jax.Array) and isinstance(leaf.sharding, NamedSharding):

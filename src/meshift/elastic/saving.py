@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from meshift.elastic import decide
 from meshift.elastic.folder import Folder
@@ -75,7 +76,7 @@ class Snapshots:
             held_bytes=max(cost["held_bytes"] for cost in costs),
         )
 
-    def _succeeded(self, answers: list) -> list:
+    def _succeeded(self, answers: list[Any]) -> list[Any]:
         """The answers, or none if a host had no room. Any other failure ends the generation."""
         errors = [answer for answer in answers if isinstance(answer, BaseException)]
         for error in errors:
@@ -120,6 +121,11 @@ class Checkpoints:
         if self.last is None:
             return "There is no checkpoint."
         return f"The last checkpoint is {self._folder.checkpoint(self.last)}."
+
+    def way_on(self) -> str:
+        if self.last is None:
+            return "There is no checkpoint, so --resume starts again at step 0."
+        return f"{self.text()} Go on with --resume."
 
     async def settle(self) -> None:
         if self._writing and not self._writing.done():

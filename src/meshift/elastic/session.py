@@ -62,14 +62,14 @@ class Session:
     def run(self, roster: Roster, on_event: Callable[[Message], object] | None) -> Result:
         outcome: Future[Result] = Future()
         thread = threading.Thread(target=self._conduct, args=(roster, outcome), name="meshift")
-        with signals(lambda name: self._soon(self._stop, name)):
+        with signals(lambda name: self._soon(self._on_signal, name)):
             thread.start()
             try:
                 while (event := next_item(self._events)) is not None:
                     if on_event:
                         on_event(event)
             except BaseException as error:
-                self._soon(self._abort, f"{type(error).__name__} in on_event")
+                self._soon(self._stop, f"{type(error).__name__} in on_event")
                 raise
             finally:
                 thread.join()
@@ -79,16 +79,17 @@ class Session:
         with contextlib.suppress(RuntimeError):  # The job is over, and its loop closed.
             self._loop.call_soon_threadsafe(function, *args)
 
-    def _stop(self, name: str) -> None:
+    def _stop(self, cause: str) -> None:
         if not self._controller.stopping:
             self._stop_time = time.monotonic()
-            self._controller.stop(name)
-        elif time.monotonic() - self._stop_time > _ECHO_SECONDS:
-            self._abort(f"a second {name}")
+            self._controller.stop(cause)
 
-    def _abort(self, cause: str) -> None:
-        self._controller.stopping = cause
-        self._main.cancel()
+    def _on_signal(self, name: str) -> None:
+        """The first signal saves a checkpoint, and a second one skips that."""
+        if self._controller.stopping and time.monotonic() - self._stop_time > _ECHO_SECONDS:
+            self._controller.stopping = f"a second {name}"
+            self._main.cancel()
+        self._stop(name)
 
     def _conduct(self, roster: Roster, outcome: "Future[Result]") -> None:
         try:
@@ -150,7 +151,7 @@ class Session:
 
     async def _serve(self, request: Message) -> Any:
         job = self._controller
-        if request["ask"] == "stop" and not job.stopping:
+        if request["ask"] == "stop":
             self._stop(request["signal"])
         elif request["ask"] == "remesh":
             job.requests.append((tidy_mesh(request["mesh"]), done := self._loop.create_future()))

@@ -18,6 +18,9 @@ class Leaf(NamedTuple):
     itemsize: int
     axes: tuple[tuple[str, ...], ...]
 
+    def shard_bytes(self, layout: Layout) -> int:
+        return math.prod(layout.shard_shape(self.shape)) * self.itemsize
+
 
 @dataclass(frozen=True)
 class Sharded:
@@ -100,10 +103,8 @@ class Snapshot:
     def _shelf(self, shards: list[tuple[int, int]]) -> Shelf:
         offsets, size = {}, 0
         for at, shard in shards:
-            leaf = self.sharded.leaves[at]
             offsets[at, shard] = size
-            count = math.prod(self.own[at].shard_shape(leaf.shape)) * leaf.itemsize
-            size += aligned(count)
+            size += aligned(self.sharded.leaves[at].shard_bytes(self.own[at]))
         return Shelf(offsets, size)
 
     def describe(self) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
@@ -25,15 +26,16 @@ from meshift.transfer.layout import Layout
 from meshift.transfer.scheduler import Move, moves
 
 Shards = Mapping[tuple[int, int], np.ndarray]
-"""Arrays of `raw` elements, by leaf and shard."""
+"""What `shard_in` gives, by leaf and shard."""
 
 _OWN, _COPIES = 0, 1
 _MOST_PULLS = 8
 
 
-def raw(leaf: Leaf) -> np.dtype:
-    """A dtype of the leaf's width that NumPy copies at full speed and sockets accept."""
-    return np.dtype(f"u{leaf.itemsize}" if leaf.itemsize <= 8 else f"c{leaf.itemsize}")
+def shard_in(memory: Any, leaf: Leaf, layout: Layout, offset: int = 0) -> np.ndarray:
+    """A view of some memory as the bits of one shard. Keepers know no dtype but its width."""
+    shape = layout.shard_shape(leaf.shape)
+    return wire.bits(np.ndarray(shape, f"V{leaf.itemsize}", memory, offset))
 
 
 def open_files() -> list[int]:
@@ -84,9 +86,8 @@ class Store:
             if here := keys & shelf.offsets.keys():
                 memory = self._map(self.files[2 * snapshot.slot + kind], shelf.size)
             for at, shard in here:
-                leaf = snapshot.sharded.leaves[at]
-                shape = snapshot.own[at].shard_shape(leaf.shape)
-                views[at, shard] = np.ndarray(shape, raw(leaf), memory, shelf.offsets[at, shard])
+                leaf, offset = snapshot.sharded.leaves[at], shelf.offsets[at, shard]
+                views[at, shard] = shard_in(memory, leaf, snapshot.own[at], offset)
         return views
 
     def _map(self, file: int, size: int) -> mmap.mmap | bytearray:

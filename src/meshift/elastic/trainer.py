@@ -19,7 +19,8 @@ from meshift.elastic.form import Form, abstract_mesh
 from meshift.elastic.job import Functions, TrainingError
 from meshift.elastic.program import Batch, Program
 from meshift.elastic.snapshot import Snapshot
-from meshift.elastic.store import Store, pull, raw
+from meshift.elastic.store import Store, pull, shard_in
+from meshift.mesh.assemble import assemble
 from meshift.transfer.memory import carve
 from meshift.transfer.reshard import reshard
 from meshift.transfer.schedule import schedule
@@ -88,7 +89,11 @@ class Trainer:
 
     def from_init(self, mesh: str) -> None:
         program = self._on(mesh)
-        self._hold(program, program.no_state() if program.is_idle else program.first_state(), 0)
+        if program.is_idle:
+            state = [_assembled(like, []) for like in program.like]
+        else:
+            state = program.first_state()
+        self._hold(program, state, 0)
 
     def from_checkpoint(self, mesh: str, step: int, path: str, leaves: dict[str, str]) -> None:
         self._form.check_contents(leaves)
@@ -116,14 +121,14 @@ class Trainer:
         sharded = self._form.sharded(mesh, program.shardings)
         targets = sharded.layouts(hosts, jax.local_device_count())
         wanted = [
-            (at, shard, target.shard_shape(leaf.shape), raw(leaf))
+            (at, shard, leaf, target)
             for at, (leaf, target) in enumerate(zip(sharded.leaves, targets, strict=True))
             for shard in target.shards_of.get(store.host, ())
         ]
-        buffers = carve([math.prod(shape) * dtype.itemsize for _, _, shape, dtype in wanted])
+        buffers = carve([leaf.shard_bytes(target) for _, _, leaf, target in wanted])
         into = {
-            (at, shard): buffer.view(dtype).reshape(shape)
-            for (at, shard, shape, dtype), buffer in zip(wanted, buffers, strict=True)
+            (at, shard): shard_in(buffer, leaf, target)
+            for (at, shard, leaf, target), buffer in zip(wanted, buffers, strict=True)
         }
         sources = taken.among({int(host) for host in keepers})
         pulled = pull(store, taken, sources, targets, into, functools.partial(reach, keepers))
@@ -236,7 +241,7 @@ def _assembled(like: jax.ShapeDtypeStruct, shards: list[np.ndarray]) -> jax.Arra
     """An array from the bytes for each local device, in the mesh's order."""
     sharding, shape = like.sharding, like.sharding.shard_shape(like.shape)
     if not shards:
-        return jax.make_array_from_single_device_arrays(like.shape, sharding, [], dtype=like.dtype)
+        return assemble(like.shape, sharding, [], dtype=like.dtype)
     buffers = [shard.view(like.dtype).reshape(shape) for shard in shards]
     return jax_private.adopt(like.shape, like.dtype, sharding, buffers)
 

@@ -65,7 +65,12 @@ class Source:
     def file(self, file: str, mend: str = "") -> Path:
         if path := self.optional(file):
             return path
-        raise InputError(f"Model {self.name} has no {file}. {mend}".strip())
+        raise self.lacks(file, mend)
+
+    def lacks(self, what: str, mend: str) -> InputError:
+        # Without a network, a file that is not in the cache looks like one that does not exist.
+        doubt = ", or the hub cannot be reached" if self.revision else ""
+        return InputError(f"Model {self.name} has no {what}{doubt}. {mend}".strip())
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -109,9 +109,10 @@ def _files(source: Source) -> list[Path]:
         return [single]
     index = source.optional(INDEX)
     if index is None:
-        raise InputError(
-            f"Model {source.name} has no {WEIGHTS} and no {INDEX}. Only safetensors weights are"
-            " read: load other kinds in transformers, and write them with save_pretrained."
+        raise source.lacks(
+            f"{WEIGHTS} and no {INDEX}",
+            "Only safetensors weights are read: load other kinds in transformers, and write them"
+            " with save_pretrained.",
         )
     files = read_json(index).get("weight_map")
     if not isinstance(files, dict) or any(Path(str(n)).name != n for n in files.values()):
