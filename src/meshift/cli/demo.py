@@ -45,7 +45,7 @@ def command(
         mesh="fsdp=2,tensor=3",
         remesh=(f"{steps // 5}:fsdp=6",),
     )
-    mishaps = Mishaps(folder / "run", kill_at=steps * 2 // 5)
+    mishaps = Mishaps(folder / "run", kill_from=steps * 2 // 5)
     typer.echo(
         "A small GPT-2 learns the Python language reference, on 3 hosts of 2 devices each.\n"
         "Its mesh will change, host 0 will be killed, and a new host will join.\n"
@@ -62,8 +62,9 @@ def command(
     for change in mishaps.changes:
         cause, meshes = _CAUSES[change["reason"]], f"{change['from']} -> {change['to']}"
         typer.echo(f"  {cause:<19}{meshes:<27}{cost(change)}")
-    if not any(change["reason"] == "host_joined" for change in mishaps.changes):
-        typer.echo("  The job ended before the new host was ready. Give it more --steps.")
+    for reason, cause in _CAUSES.items():
+        if all(change["reason"] != reason for change in mishaps.changes):
+            typer.echo(f"  {cause:<19}the job ended first: give it more --steps")
     worst = max(abs(losses[step] - expected[step]) for step in range(steps))
     typer.echo(
         f"The loss fell from {losses[0]:.3f} to {losses[steps - 1]:.3f}, and no step's differs"

@@ -91,27 +91,32 @@ class PacedJob(Job):
 
 
 class Mishaps:
-    """Listens to a job: kills host 0 at a step, and adds a host once it has recovered.
+    """Listens to a job: kills host 0, and adds a host once the job has recovered.
+
+    The kill waits for the planned change of mesh, and for the `standby` event after it. Before
+    that, the pause would hold a compile that a job of any length has long behind it.
 
     Attributes:
         changes: The `remesh` events so far.
     """
 
-    def __init__(self, run: Path, kill_at: int) -> None:
-        self._run, self._kill_at = run, kill_at
-        self._victim: Event | None = None
-        self._killed = self._replaced = False
+    def __init__(self, run: Path, kill_from: int) -> None:
+        self._run, self._kill_from = run, kill_from
+        self._victim: int | None = None
+        self._ready = False
         self.changes: list[Event] = []
 
     def __call__(self, event: Event) -> None:
-        if event["event"] == "host_up":
-            self._victim = event if event["host"] == 0 else self._victim
-        elif event["event"] == "step" and event["step"] >= self._kill_at:
-            if self._victim and not self._killed:
-                self._killed = True
-                os.killpg(self._victim["pgid"], signal.SIGKILL)
-        elif event["event"] == "remesh":
-            self.changes.append(event)
-            if event["reason"] == "host_lost" and not self._replaced:
-                self._replaced = True
-                elastic.join(self._run, wait=False)
+        match event:
+            case {"event": "host_up", "host": 0, "pgid": pgid}:
+                self._victim = pgid
+            case {"event": "standby"}:
+                self._ready = bool(self.changes)
+            case {"event": "step", "step": step} if step >= self._kill_from:
+                if self._ready and self._victim:
+                    os.killpg(self._victim, signal.SIGKILL)
+                    self._victim = None
+            case {"event": "remesh", "reason": reason}:
+                self.changes.append(event)
+                if reason == "host_lost" and len(self.changes) == 2:
+                    elastic.join(self._run, wait=False)
