@@ -119,6 +119,16 @@ def test_long_run_gives_a_small_page_that_keeps_its_spike():
     assert len(source) < 250_000
 
 
+def test_loss_that_blows_up_leaves_the_earlier_curve_readable():
+    events = steps(0, 6, 0, "fsdp=8")
+    for one, loss in zip(events, [10, 1, 100, 1e4, None, None], strict=True):
+        one["loss"] = loss
+    page = Page(run_page([replay("a", events)]))
+    ten, one, hundred, _ = (float(dot["cy"]) for dot in page.find("dot"))
+    assert one - ten == pytest.approx(ten - hundred, abs=0.2) and one - ten > 40
+    assert "not finite in 2 steps, first in step 4" in page.text
+
+
 def test_command_compares_runs_and_tells_equal_names_apart(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     other = calm()

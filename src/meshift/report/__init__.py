@@ -1,1 +1,1 @@
-"""Pictures and pages: of a run, a plan and a schedule."""
+"""What `meshift explain` prints, and the page of a run."""

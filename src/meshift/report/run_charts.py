@@ -24,8 +24,10 @@ class _Scale:
     high: float
     start: float = _LEFT
     stop: float = _RIGHT
+    log: bool = False  # Then `low`, `high` and the ticks are exponents of ten.
 
     def __call__(self, value: float) -> float:
+        value = math.log10(value) if self.log else value
         share = (value - self.low) / (self.high - self.low)
         return self.start + min(1.0, max(0.0, share)) * (self.stop - self.start)
 
@@ -54,13 +56,11 @@ def loss_chart(runs: Sequence[History]) -> Element:
     curves = [_thinned(run.steps, x) for run in runs]
     losses = [step.loss for curve in curves for step in curve if math.isfinite(step.loss)]
     losses += [loss for run in runs for loss in run.evals.values()]
-    low, high = min(losses, default=0.0), max(losses, default=1.0)
-    margin = max(0.06 * (high - low), 1e-5 * abs(high), 1e-12)
-    top, bottom = 30.0, 250.0
-    y = _Scale(low - margin, high + margin, bottom, top)
+    bottom = 250.0
+    y = _loss_scale(losses, bottom)
     strips = bottom + 28
     parts: list[Child] = [_text("step", _LEFT - 10, bottom + 18, "end")]
-    for tick in y.ticks(8):
+    for tick in [10**n for n in y.ticks(8, least=1)] if y.log else y.ticks(8):
         parts.append(tag("line.grid", x1=_LEFT, x2=_RIGHT, y1=y(tick), y2=y(tick)))
         parts.append(_text(f"{tick:.7g}", _LEFT - 10, y(tick) + 4, "end"))
     parts.append(tag("line.axis", x1=_LEFT, x2=_RIGHT, y1=bottom, y2=bottom))
@@ -95,6 +95,15 @@ def loss_chart(runs: Sequence[History]) -> Element:
             )
         )
     return _svg("loss", "Loss by step, with each change of mesh", strips + 28 * len(runs), parts)
+
+
+def _loss_scale(losses: Sequence[float], bottom: float) -> _Scale:
+    """Logarithmic over a wide range, where a loss that blew up would flatten the rest."""
+    low, high = min(losses, default=0.0), max(losses, default=1.0)
+    if log := 1e-100 < low < high / 100 and high < 1e100:
+        low, high = math.log10(low), math.log10(high)
+    margin = max(0.06 * (high - low), 1e-5 * abs(high), 1e-12)
+    return _Scale(low - margin, high + margin, bottom, 30.0, log)
 
 
 def _thinned(steps: Sequence[Step], x: _Scale) -> list[Step]:

@@ -2,11 +2,10 @@
 
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from meshift.elastic.folder import EVENTS, VERSION, read_events
+from meshift.elastic.folder import EVENTS, read_events
 from meshift.errors import InputError, listing
 from meshift.notation import counted
 from meshift.report.history import History, replay
@@ -32,7 +31,7 @@ def write_report(
     page = page / "report.html" if page.is_dir() else page
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"Will not write a page to {page}. Give a name that ends in .html.")
-    histories = list(map(replay, _names(folders), map(_events, folders)))
+    histories = list(map(replay, _names(folders), map(read_events, folders)))
     # Renamed into place, for a browser that reloads the page of a live run.
     partial = page.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -54,14 +53,3 @@ def _names(folders: Sequence[Path]) -> list[str]:
     while len({path.parts[-depth:] for path in paths}) < len(set(paths)):
         depth += 1
     return [str(Path(*path.parts[-depth:])) for path in paths]
-
-
-def _events(folder: Path) -> Iterator[Any]:
-    for event in read_events(folder):
-        # The log is often copied without the rest of the folder, so it has a version of its own.
-        if event["event"] == "start" and event.get("version", VERSION) not in range(VERSION + 1):
-            raise InputError(
-                f"{folder / EVENTS} has version {event['version']}, and this meshift reads up to"
-                f" {VERSION}. Upgrade meshift."
-            )
-        yield event

@@ -106,6 +106,9 @@ def _summary(run: History) -> list[Element]:
     notes += [f"At {seconds_text(time)}: {text}" for time, text in run.warnings[:_MOST_ROWS]]
     if len(run.warnings) > _MOST_ROWS:
         notes.append(f"events.jsonl has {counted(len(run.warnings) - _MOST_ROWS, 'more warning')}.")
+    if spoilt := [step.step for step in run.steps if not math.isfinite(step.loss)]:
+        count = counted(len(spoilt), "step")
+        notes.append(f"The loss is not finite in {count}, first in step {spoilt[0]:,}.")
     if run.skipped:
         notes.append(f"Left out {counted(run.skipped, 'event')} with fields missing or wrong.")
     return [_tiles(tiles), *(tag("p.note", note) for note in notes)]
@@ -152,7 +155,7 @@ def _losses(runs: Sequence[History]) -> Element:
 
 
 def _details(run: History) -> list[Element]:
-    if run.began is None:
+    if not run.seconds:
         return []
     spent = {kind: seconds for kind, seconds in run.spent().items() if seconds >= 5e-4}
     total = sum(spent.values())
