@@ -201,6 +201,12 @@ def _on_each_host(folder):
     return result | {"packed": _own(batch.rows["inputs"])}
 
 
+@pytest.mark.parametrize("dataset", ["corpus.txt", {"x": np.zeros(8)}])
+def test_a_file_name_and_a_dict_of_columns_are_refused(dataset):
+    with pytest.raises(InputError, match="is no dataset"):
+        Batches(dataset, 4)
+
+
 @pytest.fixture(scope="module")
 def world(tmp_path_factory):
     folder = tmp_path_factory.mktemp("world")

@@ -51,6 +51,11 @@ def test_bad_input_is_explained(shape, shards, message):
         assemble(shape, sharding, shards_of(put(X, sharding)) if shards is None else shards)
 
 
+def test_a_mesh_is_no_sharding():
+    with pytest.raises(LayoutError, match="Give a NamedSharding"):
+        assemble((24,), on("x=4", "x").mesh, [], dtype=X.dtype)
+
+
 def assemble_across_processes():
     held = []
     for sharding in (on("x=4", "x", devices=[3, 0, 2, 1]), on("x=2", "x", explicit=True)):

@@ -27,6 +27,13 @@ def test_bad_mesh_is_explained(text, message):
         make_mesh(text)
 
 
+def test_a_dict_of_sizes_and_device_numbers_are_explained():
+    with pytest.raises(LayoutError, match="written as text"):
+        make_mesh({"x": 2})
+    with pytest.raises(LayoutError, match=r"such as jax\.devices"):
+        make_mesh("x=2", [0, 1])
+
+
 def test_repeated_device_is_refused():
     with pytest.raises(LayoutError, match="repeat"):
         make_mesh("x=2", [jax.devices()[0]] * 2)

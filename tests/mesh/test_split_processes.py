@@ -6,10 +6,12 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from meshift import LayoutError, concatenate_by_mesh_axis, make_mesh, split_by_mesh_axis
+from meshift import LayoutError, Plan, concatenate_by_mesh_axis, make_mesh, split_by_mesh_axis
+from meshift.fields import concatenate_field_axis, ensure_positional_axis_idx, split_field_axis
 from tests.worlds import run_world
 
 NANS = np.array([0x7FC1, 0xFFA5, 0x8000, 1], np.uint16)
+WIND = np.arange(24, dtype=np.int32).reshape(6, 4)
 
 
 def local(array):
@@ -65,8 +67,25 @@ def member(explicit):
     return seen
 
 
+def fields(explicit):
+    mesh = make_mesh("a=3,b=2", explicit=explicit)
+    field = cx.field(WIND, "x", "channel")
+    plan = Plan({"wind": {"x": "a", "channel": "b"}})
+    (sharding,) = jax.tree.leaves(plan.shardings({"wind": field}, mesh))
+    field = cx.field(put(WIND, mesh, sharding.spec), "x", "channel")
+    layout = {"p": cx.Scalar(), "u": cx.SizedAxis("level", 3)}
+
+    def work(field):
+        pieces = split_field_axis(field, "channel", layout)
+        joined = concatenate_field_axis(pieces, "channel", layout)
+        return [*ensure_positional_axis_idx(pieces, 0).values(), joined]
+
+    shards = [[local(f.data) for f in way(field)] for way in (work, jax.jit(work))]
+    return {"planned": local(field.data), "fields": shards}
+
+
 def both():
-    return [member(False), member(True)]
+    return [member(explicit) | fields(explicit) for explicit in (False, True)]
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +104,15 @@ def test_part_without_local_shard_keeps_its_shape_and_dtype(world):
 def test_every_process_gets_the_same_error_for_unequal_replicas(world):
     errors = {seen["error"] for _, seen in world}
     assert len(errors) == 1 and errors.pop().count("differs from part 0 in part 2") == 4
+
+
+def test_fields_are_planned_cut_and_joined_with_each_process_keeping_its_rows(world):
+    for rank, seen in world:
+        rows = WIND[2 * rank : 2 * rank + 2]
+        assert seen["planned"] == [rows[:, :2].tolist(), rows[:, 2:].tolist()]
+        eager, jitted = seen["fields"]
+        assert eager == [[x.tolist()] * 2 for x in (rows[None, :, 0], rows[None, :, 1:], rows)]
+        assert jitted[:2] == eager[:2]
 
 
 def test_the_first_part_wins_bit_for_bit_across_processes(world):

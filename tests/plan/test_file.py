@@ -1,9 +1,10 @@
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
-from meshift import MeshiftError, Plan
+from meshift import MeshiftError, Plan, make_mesh
 
 TEXT = """version = 1
 axes = ["fsdp", "tensor"]
@@ -50,6 +51,9 @@ BAD = {
     "not TOML.*line 9": TEXT.replace('""', "None").encode(),
     "rules go under": TEXT.replace("[rules]", "").encode(),
     "indivisible stands under": b'[rules]\nindivisible = "replicate"',
+    "not nest.*'mlp/up'": b'[rules.mlp]\nup = ["", "fsdp"]',
+    "not nest.*'h/0'": b'[rules]\nh.0.w = ["fsdp"]',
+    'Write "" for no axis': TEXT.replace('""', '"None"').encode(),
     "needs a table": b"",
     "axes is a list": b'axes = "fsdp"\n[rules]',
     "not UTF-8": TEXT.encode("utf-16"),
@@ -64,6 +68,17 @@ def test_a_bad_file_is_named_with_its_cause(message, tmp_path):
     with pytest.raises(MeshiftError, match=message) as error:
         Plan.load(tmp_path / "p.toml")
     assert str(error.value).startswith(f"{tmp_path / 'p.toml'}: ")
+
+
+def test_a_dotted_key_that_reads_as_a_rule_for_fields_is_explained(tmp_path):
+    (tmp_path / "p.toml").write_text('[rules]\nmlp.up = ["x"]')
+    fit = Plan.load(tmp_path / "p.toml").fit({"mlp": {"up": np.ones(2)}}, make_mesh("x=2"))
+    assert "write one key, such as 'mlp/up'" in fit.notes[0]
+
+
+def test_axes_joined_as_in_a_display_are_not_dropped():
+    with pytest.raises(MeshiftError, match=r"written \['x', 'y'\]"):
+        Plan({"w": ["x/y"]}).shardings({"w": np.ones(4)}, make_mesh("x=2,y=2"))
 
 
 def test_a_missing_file_is_named(tmp_path):

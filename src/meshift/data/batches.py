@@ -3,9 +3,10 @@
 import functools
 import math
 import operator
+import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -66,6 +67,12 @@ class Batches:
         self._prefetch = _whole("prefetch", prefetch, 0)
         if _whole("seed", seed, 0) >= 2**32:
             raise InputError(f"seed is {seed}. Give one below 2**32.")
+        if isinstance(dataset, str | os.PathLike):
+            raise InputError(
+                f"{dataset} is no dataset. Give PackedRows(tokenize(files, ...), seq)."
+            )
+        if isinstance(dataset, Mapping) and 0 not in dataset:
+            raise InputError("A dict of columns is no dataset. Give one dict for each record.")
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise InputError(
                 f"A {type(dataset).__name__} cannot be read by index."

@@ -29,11 +29,13 @@ def assemble(
         LayoutError: A device is missing, extra or repeated, or a shard does not fit.
     """
     shape, shards = tuple(shape), list(shards)
+    if not isinstance(sharding, Sharding):
+        raise LayoutError(f"A {type(sharding).__name__} is no sharding. Give a NamedSharding.")
     for at, shard in enumerate(shards):
         if not isinstance(shard, jax.Array) or shard.sharding.num_devices != 1:
             raise LayoutError(
                 f"Shard {at} is not an array on one device. Place it with jax.device_put,"
-                " or take it from an array's addressable_shards."
+                " or take the .data of one of an array's addressable_shards."
             )
     if dtype is None:
         if not shards:

@@ -29,6 +29,8 @@ def make_mesh(
         pool = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     else:
         pool = list(np.asarray(devices).flat)
+        if not all(hasattr(device, "platform") for device in pool):
+            raise LayoutError(f"devices is a list such as jax.devices()[:2], not {devices!r}.")
     if count > len(pool):
         raise LayoutError(
             f"Mesh {axes} needs {counted(count, 'device')}, but has {len(pool)} to choose from."

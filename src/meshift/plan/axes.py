@@ -22,7 +22,9 @@ def check_spelling(
     rows = []
     for axis in sorted(set(used) - set(sizes)):
         trusted = declared is None and axis in _USUAL
-        if near := _nearest(axis, [a for a in sizes if a not in used] if trusted else others):
+        if declared is None and "/" in axis:
+            rows.append((f"the plan has {axis!r}", f"several axes are written {axis.split('/')}"))
+        elif near := _nearest(axis, [a for a in sizes if a not in used] if trusted else others):
             owner = "the mesh has" if near in sizes else "the usual name is"
             rows.append((f"the plan has {axis!r}", f"{owner} {near!r}"))
     if rows:

@@ -110,6 +110,8 @@ def idle_rules(rules: Sequence[Rule], matches: dict[Leaf, list[Rule]]) -> str:
 def _nearest_path(rule: Rule, leaves: Sequence[Leaf]) -> str:
     if rule.names is not None and any(leaf.matches(rule.pattern) for leaf in leaves):
         return "it names dimensions, but its leaves are no coordax Fields"
+    if rule.names is not None and not any(any(leaf.names) for leaf in leaves):
+        return f"rules do not nest; write one key, such as '{rule.pattern.text}/{rule.names[0]}'"
     text = rule.pattern.text.strip("/")
     depth = text.count("/") + 1
     paths = {}

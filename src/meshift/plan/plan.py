@@ -133,7 +133,7 @@ def _read_rules(rules: Mapping[str, Any], axes: tuple[str, ...] | None) -> tuple
                 raise InputError(f"another rule also means {rule.pattern.text!r}, and disagrees")
             for axis in rule.axes:
                 if axes is not None and axis not in axes:
-                    near = suggestion(axis.lower(), axes)
+                    near = suggestion(axis.lower(), axes) or ' Write "" for no axis.'
                     raise InputError(f"{axis!r} is not among the axes {', '.join(axes)}.{near}")
         except InputError as error:
             rows.append((repr(pattern)[:100], str(error)))

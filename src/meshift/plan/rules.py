@@ -86,17 +86,29 @@ def read_rule(pattern: Any, spec: Any) -> Rule:
         if not all(isinstance(name, str) for name in spec):
             raise InputError("the names of dimensions are text")
         names = tuple(sorted(spec)) or None
+        if nested := [name for name, entry in spec.items() if _is_nested(entry)]:
+            raise InputError(f"rules do not nest; write one key, such as '{pattern}/{nested[0]}'")
         spec = [spec[name] for name in names or ()]
     elif isinstance(spec, PartitionSpec) and (spec.unreduced or spec.reduced):
         raise InputError("a plan has no reduced or unreduced axes")
     elif spec is None:
         spec = []
-    elif not isinstance(spec, PartitionSpec | list | tuple):
+    elif isinstance(spec, str):
         raise InputError(f"{spec!r} is no list; give an entry for each dimension, as in [{spec!r}]")
+    elif not isinstance(spec, PartitionSpec | list | tuple):
+        raise InputError(f"a rule is a PartitionSpec or a list, not a {type(spec).__name__}")
     rule = Rule(Pattern(tidy(pattern)), tuple(_read_dim(entry) for entry in spec), names)
     if twice := sorted({axis for axis in rule.axes if rule.axes.count(axis) > 1}):
         raise InputError(f"axis {twice[0]!r} is used twice; an axis shards one dimension")
     return rule
+
+
+def _is_nested(entry: Any) -> bool:
+    """Whether it can only be a rule or a table of rules, as TOML makes of `mlp.up = [...]`."""
+    if isinstance(entry, Mapping):
+        return "axes" not in entry and not all(isinstance(v, str | int) for v in entry.values())
+    whole = isinstance(entry, list | tuple) and (None in entry or "" in entry)
+    return whole or isinstance(entry, PartitionSpec)
 
 
 def _read_dim(entry: Any) -> Dim:
