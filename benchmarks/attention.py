@@ -1,6 +1,6 @@
 """Times flash_attention beside its peers: causal, 8 heads of 64, on the default device.
 
-    python benchmarks/attention.py [lengths] [masks] [short] [ring]
+    python benchmarks/attention.py [lengths] [products] [masks] [short] [ring]
 
 On a CPU the peers are jax.nn.dot_product_attention and PyTorch, in float32. On a GPU they are
 jax.nn's XLA and cuDNN forms, in bfloat16. Contenders take turns, and each figure is a median.
@@ -85,13 +85,16 @@ def contenders(arrays, backward, peers, window, ids):
     return calls, built["meshift"][1]
 
 
-def race(calls, seconds):
-    """Checks that all agree, which also warms them up, and gives their median times."""
+def check(calls):
+    """That all agree. It also warms them up."""
     results = [[np.asarray(x, np.float32) for x in call()] for call in calls.values()]
     for other in results[1:]:
         for a, b in zip(results[0], other, strict=True):
             limit = (1e-4 if PLATFORM == "cpu" else 3e-2) * np.abs(b).max()
             np.testing.assert_allclose(a, b, rtol=0, atol=limit)
+
+
+def race(calls, seconds):
     times = {name: [] for name in calls}
     end = time.perf_counter() + seconds
     while len(times["meshift"]) < 3 or time.perf_counter() < end:
@@ -99,6 +102,8 @@ def race(calls, seconds):
             start = time.perf_counter()
             call()
             times[name].append(time.perf_counter() - start)
+            if name == "torch":
+                time.sleep(0.05)  # Its threads spin for a while, on the next contender's cores.
     return {name: statistics.median(each) for name, each in times.items()}
 
 
@@ -111,6 +116,7 @@ def compare(label, shape, seconds, peers=("jax.nn", "torch"), window=None, ids=N
     ]
     for backward in (False, True):
         calls, temporaries = contenders(arrays, backward, peers, window, ids)
+        check(calls)
         times = race(calls, seconds)
         ours = times.pop("meshift")
         others = "".join(f"  {name} {1e3 * t:.2f} ms ({ours / t:.2f})" for name, t in times.items())
@@ -121,6 +127,27 @@ def compare(label, shape, seconds, peers=("jax.nn", "torch"), window=None, ids=N
 def lengths(options):
     for tokens in options.tokens:
         compare(f"{tokens} tokens", (1, tokens, 8, 8), options.seconds)
+
+
+def products(options):
+    """The limit of any loop over tiles in XLA: the forward pass's products, with no softmax."""
+    if PLATFORM != "cpu" or not importlib.util.find_spec("torch"):
+        return
+    q = jnp.asarray(np.random.default_rng(0).normal(size=(1, 4096, 8, 64)), DTYPE)
+    tiles = q.swapaxes(1, 2).reshape(-1, 512, 64)
+
+    def step(index, total):
+        tile = tiles[index % len(tiles)]
+        return total + (tiles[0] @ tile.T) @ tile
+
+    # A head has 8 tiles a side, 36 of them on or below the diagonal.
+    loop = jax.jit(lambda total: jax.lax.fori_loop(0, 8 * 36, step, total))
+    calls = {
+        "meshift": lambda: loop(tiles[0]).block_until_ready(),
+        "torch": through_torch([q] * 4, False, None),
+    }
+    ours, theirs = race(calls, options.seconds).values()
+    print(f"4096, products alone: {1e3 * ours:.2f} ms  torch's forward ({ours / theirs:.2f})")
 
 
 def masks(options):
@@ -157,7 +184,7 @@ def ring(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (lengths, masks, short, ring)}
+    parts = {part.__name__: part for part in (lengths, products, masks, short, ring)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument("--tokens", type=int, nargs="+", default=[1024, 4096, 16384])

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -54,7 +55,10 @@ class Blockwise(Kernel):
         spans = masks.key_spans(band, x.lengths, cut.size, *x.segments)
         scoring = replace(self.scoring, scale=1.0)
 
-        def row(at: At, done: Attended) -> Attended:
+        def heads(at: At, done: Attended) -> Attended:
+            return cut.each("Q", partial(row, cut.narrowed(at, "k", "v")), done, at)
+
+        def row(cut: Cutter, at: At, done: Attended) -> Attended:
             q = cut.tile("q", at) * self.scoring.scale
 
             def step(here: At, state: Any) -> tiles.Softmax:
@@ -77,7 +81,7 @@ class Blockwise(Kernel):
             )
 
         done = Attended(*map(jnp.zeros, attended_shapes(cut.x), (dtype, cut.wide, cut.wide)))
-        return trimmed(cut.each("bhQ", row, varying(done, x)), attended_shapes(x))
+        return trimmed(cut.each("bh", heads, varying(done, x), {}), attended_shapes(x))
 
     def backward(
         self, x: Operands, band: Band, cotangent: Cotangent, dtype: DTypeLike, of_bias: bool
@@ -96,7 +100,13 @@ class Blockwise(Kernel):
             a, b = (of_keys, of_queries) if flip else (of_queries, of_keys)
             return tiles.dot(a, b, (-1, -1))
 
-        def column(at: At, done: Gradients) -> Gradients:
+        def heads(at: At, done: Gradients) -> Gradients:
+            narrow = cut.narrowed(at, "q", "d_out")
+            sums = done._replace(q=varying(jnp.zeros(narrow.arrays["q"].shape, cut.wide), x))
+            sums = cut.each("K", partial(column, narrow), sums, at)
+            return sums._replace(q=cut.put_heads(done.q, "dq", at, sums.q * self.scoring.scale))
+
+        def column(cut: Cutter, at: At, done: Gradients) -> Gradients:
             k, v = cut.tile("k", at), cut.tile("v", at)
             # Without barriers XLA folds these transposes into the product after all.
             k_t = lax.optimization_barrier(k.mT) if flip else k
@@ -119,7 +129,7 @@ class Blockwise(Kernel):
                 over_queries = (-1 if flip else -2, -2)
                 d_bias = sums.bias
                 return Gradients(
-                    cut.add(sums.q, "dq", here, dq * self.scoring.scale),
+                    cut.add(sums.q, "dq", here, dq),
                     sums.k + tiles.dot(d_products, q, over_queries),
                     sums.v + tiles.dot(weights, d_out, over_queries),
                     None if d_bias is None else cut.add(d_bias, "d_bias", here, turned(d_scores)),
@@ -133,7 +143,7 @@ class Blockwise(Kernel):
 
         dq, dk, dv, d_bias = (jnp.zeros(shape, cut.wide) for shape in gradient_shapes(cut.x))
         done = varying(Gradients(dq, dk, dv, d_bias if of_bias else None), x)
-        done = trimmed(cut.each("bhK", column, done), gradient_shapes(x))
+        done = trimmed(cut.each("bh", heads, done, {}), gradient_shapes(x))
         return Gradients(
             done.q.astype(dtype), done.k.astype(dtype), done.v.astype(dtype), done.bias
         )

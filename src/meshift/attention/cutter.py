@@ -1,5 +1,6 @@
 """Cuts the arrays of a call into tiles, and loops over them, for the blockwise back end."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -56,12 +57,12 @@ class Cutter:
         totals = zip("bhQK", (batch, heads, *self.x.lengths), strict=True)
         self.counts = {letter: total // self.extents[letter] for letter, total in totals}
 
-    def each(self, letters: str, body: Callable[..., Any], state: Any) -> Any:
+    def each(self, letters: str, body: Callable[..., Any], state: Any, within: At) -> Any:
         """Folds `body` over every place along these letters."""
         long = [letter for letter in letters if self.counts[letter] > 1]
 
         def visit(flat: Index, state: Any) -> Any:
-            at: At = dict.fromkeys(letters, np.int32(0))
+            at = within | dict.fromkeys(letters, np.int32(0))
             flat = lax.convert_element_type(flat, np.int32)
             for letter in reversed(long):
                 count = np.int32(self.counts[letter])
@@ -70,6 +71,19 @@ class Cutter:
 
         count = np.int32(math.prod(self.counts[letter] for letter in long))
         return lax.fori_loop(np.int32(0), count, visit, state) if long else visit(0, state)
+
+    def narrowed(self, at: At, *names: str) -> "Cutter":
+        """A cutter for the heads at `at` alone, with its own copy of these arrays.
+
+        A head's tokens lie far apart among the other heads', so an array that is read many times
+        is quicker to gather first.
+        """
+        narrow = copy.copy(self)
+        narrow.arrays = dict(self.arrays)
+        for name in names:
+            window = self._window(self.arrays[name], name, at)
+            narrow.arrays[name] = lax.dynamic_slice(self.arrays[name], *window)
+        return narrow
 
     def along(
         self, letter: str, spans: masks.Spans, at: At, body: Callable[..., Any], state: Any
@@ -155,6 +169,9 @@ class Cutter:
             return part
         return lax.dynamic_update_slice(whole, part, starts, allow_negative_indices=False)
 
+    def put_heads(self, whole: Array, name: str, at: At, part: Array) -> Array:
+        return lax.dynamic_update_slice(whole, part, self._window(whole, name, at)[0])
+
     def add(self, whole: Array, name: str, at: At, part: Array) -> Array:
         starts, sizes = self._window(whole, name, at)
         part = self._stored(whole, name, part)
@@ -164,10 +181,12 @@ class Cutter:
         return lax.dynamic_update_slice(whole, part, starts, allow_negative_indices=False)
 
     def _window(self, whole: Array, name: str, at: At) -> tuple[list[Any], list[int]]:
+        """The part of an array at a place; all of it along a letter that the place lacks."""
         starts: list[Index] = []
         sizes = []
         for letter, length in zip(DIMENSIONS[name], whole.shape, strict=True):
-            sizes.append(min(length, self.extents.get(letter, length)))
+            placed = letter in at or letter == "g"
+            sizes.append(min(length, self.extents[letter]) if placed else length)
             if sizes[-1] == length:
                 starts.append(np.int32(0))
             elif letter == "g":

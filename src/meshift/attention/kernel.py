@@ -177,10 +177,17 @@ def _backward(kernel: Passes, band: Band, saved: Any, d_out: Any) -> tuple[Any]:
     x, (out, peak, total), of_bias = saved
     if isinstance(d_out, jax.custom_derivatives.SymbolicZero):
         return (None,)
-    delta = (out.astype(peak.dtype) * d_out.astype(peak.dtype)).sum(axis=3).swapaxes(1, 2)
+    delta = _sum_last(out.astype(peak.dtype) * d_out.astype(peak.dtype)).swapaxes(1, 2)
     cotangent = Cotangent(d_out, peak, tiles.reciprocal(total), delta)
     dq, dk, dv, d_bias = kernel.backward(x, band, cotangent, x.q.dtype, of_bias is not None)
     return (Operands(dq, dk, dv, None if d_bias is None else d_bias.astype(x.bias.dtype)),)
+
+
+def _sum_last(x: Array) -> Array:
+    if x.shape[1] <= 128:
+        return x.sum(axis=3)
+    # On a CPU, jax 0.10 sums a batch of one 30 times as slowly as it takes this product.
+    return jnp.dot(x, varying(jnp.ones(x.shape[3], x.dtype), x), precision="highest")
 
 
 _attend.defvjp(_forward, _backward, symbolic_zeros=True)
