@@ -50,6 +50,17 @@ def body(source):
     return [line.strip() for line in source.splitlines() if line.startswith(" ")]
 
 
+def stack(*layers, spec=None):
+    return layers, spec
+
+
+def test_positional_arguments_are_stripped_and_restored():
+    config = fdl.Config(stack, P("a"), layer(spec=P("b")), spec=P("c"))
+    bare = strip_sharding(config)
+    assert fdl.build(bare) == ((None, Layer()), None)
+    assert fdl.build(applied(sharding_fiddler(config), bare)) == fdl.build(config)
+
+
 def test_one_assignment_for_each_change_and_no_variable():
     spec, shared = P("fsdp", ("a", "b")), layer(width=2, extra=(1, 2))
     shared.spec = spec

@@ -56,7 +56,8 @@ def strip_sharding(config: Any, *, fields: Iterable[str] = ()) -> Any:
             return None
         copy = state.map_children(value)
         if isinstance(value, fdl.Buildable):
-            known.update(dir(value))
+            # `dir` would sort, and fail on the numbers of positional arguments.
+            known.update(map(str, value.__dir__()))
             for key, argument in fdl.ordered_arguments(value).items():
                 if isinstance(key, str) and (key in names or _only_specs(argument)):
                     delattr(copy, key)
