@@ -28,7 +28,9 @@ PLAN = Plan(
 )
 
 
-@pytest.mark.parametrize("text", [TEXT, "\ufeff" + TEXT.replace("\n", "\r\n"), TEXT[12:]])
+@pytest.mark.parametrize(
+    "text", [TEXT, "\ufeff" + TEXT.replace("\n", "\r\n"), TEXT.replace("\n", "\r"), TEXT[12:]]
+)
 def test_the_file_reads_however_it_was_saved(text, tmp_path):
     (tmp_path / "p.toml").write_bytes(text.encode())
     assert Plan.load(tmp_path / "p.toml") == PLAN and PLAN.dumps() == TEXT

@@ -19,19 +19,19 @@ _SETTINGS = ("version", "axes", "indivisible")
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The arguments for `Plan` that a file holds. The caller adds the file's name to errors."""
     try:
-        with open(path, "rb") as file:
-            raw = file.read(LARGEST_FILE + 1)
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(LARGEST_FILE + 1)
+    except UnicodeDecodeError:
+        raise InputError("This is not UTF-8 text. Save the plan as UTF-8.") from None
     except OSError as error:
         raise InputError(f"Cannot read the plan: {error.strerror}.") from None
-    if len(raw) > LARGEST_FILE:
+    if len(text) > LARGEST_FILE:
         raise InputError(
             f"A plan file holds at most {bytes_text(LARGEST_FILE)}. Cover many leaves with one"
             " pattern, such as 'blocks/*/w'."
         )
     try:
-        table = tomllib.loads(raw.decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError("This is not UTF-8 text. Save the plan as UTF-8.") from None
+        table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(
             f"This is not TOML: {error}. A rule is written as in"
