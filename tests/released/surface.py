@@ -8,6 +8,7 @@ from pathlib import Path
 import typer
 
 from meshift.cli import build
+from meshift.plan.fit import Fit
 
 PINNED = Path(__file__).with_name("surface.txt")
 MODULES = ["", ".attention", ".data", ".elastic", ".fiddler", ".fields"]
@@ -33,6 +34,7 @@ def _members(name, kind):
 
 # Users get these from a function, so their constructors may change.
 RETURNED_ONLY = {
+    "meshift.Plan.fit()",
     "meshift.Schedule",
     "meshift.data.Batch",
     "meshift.data.Tokens",
@@ -54,6 +56,7 @@ def surface():
         for word in sorted(module.__all__):
             name, value = f"{module.__name__}.{word}", getattr(module, word)
             lines += _members(name, value) if inspect.isclass(value) else [name + _signature(value)]
+    lines += _members("meshift.Plan.fit()", Fit)
     return [*lines, *_commands("meshift", typer.main.get_command(build()))]
 
 
