@@ -166,6 +166,8 @@ def test_run_is_neither_overwritten_nor_resumed_on_other_data(story):
         run_again(story.out)
     with pytest.raises(InputError, match=r"seed +was 0 +is now 1"):
         run_again(story.out, resume=True, identity=IDENTITY | {"seed": 1})
+    with pytest.raises(InputError, match="past steps=5"):
+        run_again(story.out, resume=True, identity=IDENTITY)
     assert (story.out / "events.jsonl").read_bytes() == before
 
 

@@ -148,7 +148,8 @@ def run(
         evaluates=evaluate is not None,
         evaluate_every=evaluate_every,
     )
-    open_folder = functools.partial(Folder, Path(out).expanduser(), identity or {}, resume=resume)
+    path = Path(out).expanduser()
+    open_folder = functools.partial(Folder, path, identity or {}, resume=resume, steps=steps)
     # Imported here, since every keeper imports this package.
     in_a_world = "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
     if coordinator is not None or process_id is not None or (in_a_world and ray is None):

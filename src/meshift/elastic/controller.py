@@ -15,7 +15,7 @@ from meshift.elastic.roster import Broken, Failed, Host, Roster
 from meshift.elastic.saving import Checkpoints, Snapshots
 from meshift.elastic.stint import Stint
 from meshift.elastic.world import World
-from meshift.errors import InputError, MeshiftError
+from meshift.errors import MeshiftError
 
 
 class Controller:
@@ -47,8 +47,6 @@ class Controller:
         self._crashes: list[int] = []
 
     async def run(self) -> Result:
-        if self.reached > self.options.steps:
-            raise InputError(f"The run is at step {self.reached}, past steps={self.options.steps}.")
         if per_host := self.options.devices_per_host:
             decide.check_sizes(self.course.named(), per_host * self.options.hosts)
         watch = asyncio.create_task(self.roster.watch())

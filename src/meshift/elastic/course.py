@@ -14,10 +14,12 @@ from meshift.errors import MeshiftError
 
 
 class Course:
-    """Attributes:
-    wanted: The last mesh that the user named, from which others are scaled.
-    current: The mesh that training last ran on; empty before the first.
-    planned: The changes still to come.
+    """The meshes of a job, across its generations.
+
+    Attributes:
+        wanted: The last mesh that the user named, from which others are scaled.
+        current: The mesh that training last ran on; empty before the first.
+        planned: The changes still to come.
     """
 
     def __init__(self, options: Options, step: int, log: Callable[..., object]) -> None:

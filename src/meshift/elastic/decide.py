@@ -25,7 +25,7 @@ def scaled_meshes(basis: str, devices: int) -> Iterator[str]:
     less change, then more `fsdp`, which takes less memory. Only when no such mesh will do are
     the other axes shrunk.
     """
-    sizes = parse_mesh(basis)
+    sizes = named = parse_mesh(basis)
     free = [axis for axis in sizes if axis in ("data", "fsdp")]
     if not free:
         free = [axis for axis in sizes if axis != "tensor"][:1] or ["data"]
@@ -38,7 +38,7 @@ def scaled_meshes(basis: str, devices: int) -> Iterator[str]:
 
     def text(option: dict[str, int]) -> str:
         return (
-            mesh_text({a: n for a, n in (sizes | option).items() if a in basis or n > 1}) or basis
+            mesh_text({a: n for a, n in (sizes | option).items() if a in named or n > 1}) or basis
         )
 
     width = math.prod(kept.values())

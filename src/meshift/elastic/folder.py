@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import json
+import math
 import os
 import shutil
 import time
@@ -59,7 +60,9 @@ def read_events(run: Path) -> Iterator[dict[str, Any]]:
 class Folder:
     """A run's folder, locked for one controller."""
 
-    def __init__(self, path: Path, identity: Mapping[str, Any], *, resume: bool) -> None:
+    def __init__(
+        self, path: Path, identity: Mapping[str, Any], *, resume: bool, steps: float = math.inf
+    ) -> None:
         self.path = path.absolute()
         try:
             identity = json.loads(json.dumps(dict(identity)))
@@ -70,6 +73,8 @@ class Folder:
         self.is_new, self._made = not resume, not path.exists()
         if resume:
             _check_identity(path, identity)
+            if (last := max(self.checkpoints(), default=0)) > steps:
+                raise InputError(f"The run in {path} is at step {last}, past steps={steps}.")
         elif any((path / name).exists() for name in (RUN, EVENTS, CHECKPOINTS)):
             raise InputError(
                 f"{path} already holds a run. Name another folder, or go on with --resume."

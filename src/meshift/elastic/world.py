@@ -33,7 +33,10 @@ class World:
 
     def enlist(self, host: Host, worker: Peer, hear: Callable[[Message], object]) -> None:
         def on_message(message: Message) -> None:
-            self.fail(worker.gone()) if message["kind"] == "closed" else hear(message)
+            if message["kind"] == "closed":
+                self.fail(worker.gone())
+            else:
+                hear(message)
 
         self.hosts.append(host)
         self.workers.append(worker)
