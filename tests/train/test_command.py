@@ -69,6 +69,11 @@ def test_the_exported_model_has_the_held_out_loss_that_was_logged(story, inputs)
     assert loss < oracle_loss(inputs / "gpt2", rows) - 0.01
 
 
+def test_the_weights_are_as_readable_as_any_other_file(story):
+    modes = {path.stat().st_mode for path in (story[0] / "run/model").iterdir()}
+    assert modes == {(story[0] / "job.toml").stat().st_mode}
+
+
 def test_the_run_stores_its_config_and_plan_and_flags_won(story):
     folder = story[0].resolve()
     stored = tomllib.loads((folder / "run/config.toml").read_text())

@@ -49,6 +49,9 @@ def export(
     config = read_json(model.source.file("config.json"))
     config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
     _write_json(partial / "config.json", config | {"architectures": [model.config.hub_class]})
+    for weights in partial.glob("*.safetensors"):
+        # safetensors ignores the umask, and lets only the owner read.
+        shutil.copymode(partial / "config.json", weights)
     for name in COMPANIONS:
         if path := model.source.optional(name):
             shutil.copyfile(path, partial / name)
