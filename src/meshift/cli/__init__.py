@@ -5,11 +5,14 @@ import pkgutil
 import sys
 from typing import TYPE_CHECKING
 
+from meshift import __version__
 from meshift.errors import MeshiftError
 from meshift.extras import needs
 
 if TYPE_CHECKING:
     import typer
+
+_HELP = {"help_option_names": ["-h", "--help"]}
 
 
 def build() -> "typer.Typer":
@@ -18,7 +21,16 @@ def build() -> "typer.Typer":
         import typer
 
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-    app.callback(help="Change the device mesh of a running JAX job.")(lambda: None)
+
+    @app.callback(invoke_without_command=True, context_settings=_HELP)
+    def meshift(
+        version: bool = typer.Option(False, "--version", help="Print the version."),
+    ) -> None:
+        """Change the device mesh of a running JAX job."""
+        if version:
+            typer.echo(f"meshift {__version__}")
+            raise typer.Exit
+
     for module in pkgutil.iter_modules(__path__):
         if module.name.startswith("_"):
             continue

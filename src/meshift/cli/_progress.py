@@ -1,6 +1,7 @@
 """A fine-tune's events on the terminal: a bar, or plain lines where output goes to a file."""
 
 import contextlib
+import math
 from typing import Any
 
 from rich.console import Console
@@ -10,7 +11,8 @@ from meshift.notation import bytes_text, counted
 from meshift.train.record import Event, tokens_a_second
 from meshift.train.settings import Settings
 
-_MOST_STEP_LINES = 200
+_STEP_LINES = 200
+_LONGEST_SILENCE_SECONDS = 60
 _REASONS = {"host_lost": "host lost", "host_joined": "host joined"}
 _FATES = {"silent": "fell silent", "notice": "was given notice"}
 
@@ -23,9 +25,10 @@ class _Console(Console):
 
 
 class Display:
-    def __init__(self, settings: Settings, step_lines: int = _MOST_STEP_LINES) -> None:
+    def __init__(self, settings: Settings, step_lines: int = _STEP_LINES) -> None:
         self._settings, self._steps = settings, settings.steps or 1
         self._every = -(-self._steps // step_lines)
+        self._last_line_time = -math.inf
         # Names and messages hold the user's text, which must not be read as markup.
         self._console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar = Progress(
@@ -40,6 +43,7 @@ class Display:
 
     def __call__(self, event: Event) -> None:
         if event["event"] == "start" and self._console.is_terminal:
+            self._bar.reset(self._task, completed=event["step"])
             self._bar.start()
         if event["event"] == "step":
             self._step(event)
@@ -58,7 +62,10 @@ class Display:
         text = f"loss {event['loss']:.4f}  {event['mesh']}  {speed:,.0f} tokens/s"
         if self._console.is_terminal:
             self._bar.update(self._task, completed=step + 1, description=text)
-        elif step % self._every == 0 or step + 1 == self._steps:
+            return
+        silence = event["time"] - self._last_line_time
+        if step % self._every == 0 or step + 1 == self._steps or silence > _LONGEST_SILENCE_SECONDS:
+            self._last_line_time = event["time"]
             self.say(f"step {step}: {text}")
 
 

@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+_UNREACHABLE = "The job was killed, or runs on another machine. The rest is as it last logged."
+
 
 def command(
     run: Annotated[Path, typer.Argument(help="The folder of a run, live or not.")],
@@ -18,8 +20,9 @@ def command(
     now = status(run)
     if as_json:
         return typer.echo(json.dumps(dataclasses.asdict(now)))
+    why = _UNREACHABLE if now.state == "unreachable" else now.message
     rows = [
-        ("state", f"{now.state}: {now.message}" if now.message else now.state),
+        ("state", f"{now.state}: {why}" if why else now.state),
         ("step", f"{now.step} of {now.steps}"),
         ("loss", "none" if now.loss is None else f"{now.loss:.4f}"),
         ("mesh", now.mesh or "none"),

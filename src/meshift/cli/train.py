@@ -33,11 +33,12 @@ def command(more_data: _MoreData = None, config: _Config = None, **flags: Any) -
 
     from meshift.cli._fine_tune import fine_tune
     from meshift.cli._progress import Display
-    from meshift.train.job import MODEL_FOLDER, prepare
+    from meshift.train.job import prepare
 
     job = prepare(settings)
-    if fine_tune(job, Display(job.settings)).losses:
-        model, page = (os.path.join(settings.out, name) for name in (MODEL_FOLDER, "report.html"))
+    # In a world of the user's, only process 0 gets the value.
+    if folder := fine_tune(job, Display(job.settings)).value:
+        model, page = (os.path.join(settings.out, name) for name in (folder.name, "report.html"))
         typer.echo(f"Wrote the model to {model} and the run's page to {page}")
 
 

@@ -25,7 +25,7 @@ from meshift.plan import Plan
 from meshift.train.settings import Settings
 from meshift.train.step import PRNG, Rows, State, first_state, loss_and_count, train_step
 
-MODEL_FOLDER = "model"
+_MODEL_FOLDER = "model"
 _DEFAULT_SEQ = 128
 # Settings that `elastic.run` takes under the same name.
 _PASSED_ON = (
@@ -91,8 +91,10 @@ class Job:
             total, count = total + float(loss), count + float(tokens)
         return {"held_out_loss": total / max(count, 1)}
 
-    def finish(self, state: State, mesh: Mesh) -> None:
-        export(self.model, state["params"], mesh, Path(self.settings.out, MODEL_FOLDER))
+    def finish(self, state: State, mesh: Mesh) -> Path:
+        folder = Path(self.settings.out, _MODEL_FOLDER)
+        export(self.model, state["params"], mesh, folder)
+        return folder
 
 
 def row_sharding(mesh: Mesh) -> NamedSharding:
@@ -110,7 +112,7 @@ def row_sharding(mesh: Mesh) -> NamedSharding:
 def prepare(settings: Settings) -> Job:
     """Checks the model, the plan and the data, cheapest first. Uses no device, writes no run."""
     out = Path(settings.out).expanduser().absolute()
-    if not settings.resume and os.path.lexists(out / MODEL_FOLDER):
+    if not settings.resume and os.path.lexists(out / _MODEL_FOLDER):
         raise InputError(
             f"{settings.out} already holds a run or a model. Name another folder with --out,"
             " or go on with --resume."
