@@ -5,7 +5,7 @@ INSTALL = $(VENV)/bin/python -m pip install --quiet --no-compile
 # So what is imported must be cached on first use: the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint docs
+.PHONY: demo test test-slow installs lint docs
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/meshift demo
@@ -15,6 +15,9 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.peers
 	$(VENV)/bin/pytest -m slow $(TESTS)
+
+installs: $(VENV)/.test
+	$(VENV)/bin/pytest tests/installs.py $(TESTS)
 
 lint: $(VENV)/.tools
 	$(VENV)/bin/ruff check .
