@@ -51,21 +51,21 @@ def adopt(
     arrays already on those devices. Nothing is checked. The public way takes twice as long for
     a small leaf, and loses a weak type.
     """
-    devices = list(sharding.addressable_devices_indices_map(shape))
     if AVAILABLE:
-        aval = _aval(shape, dtype, sharding, weak_type)
+        aval, devices = _destination(shape, dtype, sharding, weak_type)
         return batched_device_put(aval, sharding, buffers, devices)
     homes = [
         jax.sharding.make_single_device_sharding(d, memory_kind=sharding.memory_kind)
-        for d in devices
+        for d in sharding.addressable_devices_indices_map(shape)
     ]
     shards = jax.device_put(list(buffers), homes)
     return jax.make_array_from_single_device_arrays(shape, sharding, shards, dtype=dtype)
 
 
 @functools.lru_cache(maxsize=4096)
-def _aval(shape: tuple[int, ...], dtype: Any, sharding: Sharding, weak_type: bool) -> Any:
-    return update_aval_with_sharding(jax.core.ShapedArray(shape, dtype, weak_type), sharding)
+def _destination(shape: tuple[int, ...], dtype: Any, sharding: Sharding, weak_type: bool) -> Any:
+    aval = update_aval_with_sharding(jax.core.ShapedArray(shape, dtype, weak_type), sharding)
+    return aval, tuple(sharding.addressable_devices_indices_map(shape))
 
 
 def can_regroup() -> bool:

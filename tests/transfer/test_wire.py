@@ -1,7 +1,10 @@
 import contextlib
+import ctypes
+import os
 import queue
 import socket
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshift import PeerError
-from meshift.transfer import wire
+from meshift.transfer import gather, wire
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +48,32 @@ def test_long_rows_arrive(server):
         threading.Thread(target=near.send_arrays, args=[[sent]]).start()
         far.receive_arrays([got[:, 5:4101]])
     np.testing.assert_array_equal(got[:, 5:4101], sent)
+
+
+def test_rows_arrive_whole_when_the_kernel_stops_in_the_middle_of_one(server):
+    whole = np.arange(3000 * 700).reshape(3000, 700)
+    sent = [whole[::-1, 3:304], whole[0], whole[:0], whole[:, 1:], whole[5, ::2]]
+    expected = b"".join(array.tobytes() for array in sent)
+    with pair(server) as (near, far):
+        counts = []
+
+        def short(descriptor, address, count):
+            table = np.ctypeslib.as_array((ctypes.c_ssize_t * (2 * count)).from_address(address))
+            rows = b"".join(ctypes.string_at(*map(int, row)) for row in table.reshape(-1, 2)[:99])
+            counts.append(os.write(descriptor, rows[:100_003]))
+            return counts[-1]
+
+        with mock.patch.object(gather, "_writev", lambda: short):
+            sender = threading.Thread(target=near.send_arrays, args=[sent])
+            sender.start()
+            assert far.receive_bytes(len(expected)) == expected
+            sender.join()
+    assert 100_003 in counts
+
+
+def test_a_reader_that_takes_nothing_is_named(server):
+    with pair(server, timeout=0.05) as (near, _), pytest.raises(PeerError, match="was silent"):
+        near.send_arrays([np.zeros((2**14, 2048))[:, :1024]])
 
 
 def test_silent_and_closed_peers_are_named(server):

@@ -7,11 +7,13 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from meshift import boxes
 from meshift.boxes import Box
 from meshift.jax_private import adopt, local_shards
 from meshift.transfer import memory, wire
@@ -25,6 +27,8 @@ from meshift.transfer.streams import Streams
 _MOST_THREADS = 16
 _BYTES_FOR_A_THREAD = 1 << 20
 _RUNS_FOR_A_THREAD = 4
+# The views of more shards than this outlive Python's young collections, and bring on full ones.
+_MOST_SHARDS_IN_A_WAVE = 2048
 
 
 class _Leg(NamedTuple):
@@ -42,9 +46,15 @@ class _Leg(NamedTuple):
 
 @dataclass(frozen=True)
 class _Part:
-    """This host's part of a route. Its distinct target shards lie side by side in one block."""
+    """This host's part of a route. Its distinct target shards lie side by side in one block.
 
-    offsets: dict[int, int]
+    Attributes:
+        shards: All of them, stacked.
+        shard_of_device: Selects from that stack, for each device of this host.
+    """
+
+    shards: Window
+    shard_of_device: list[tuple[int, EllipsisType]]
     block_bytes: int
     copies: list[Copy]
     legs: list[_Leg]
@@ -57,7 +67,7 @@ def _part(route: Route) -> _Part:
     here, shape, itemsize = jax.process_index(), route.shape, route.dtype.itemsize
     held, wanted = route.held.layout, route.wanted.layout
     stride = memory.aligned(route.target_shard_bytes)
-    offsets = {shard: at * stride for at, shard in enumerate(wanted.shards_of.get(here, ()))}
+    slots = {shard: at for at, shard in enumerate(wanted.shards_of.get(here, ()))}
     moves = route.moves(here)
     relayed = {move.box for move in moves if move.sender == here and move.hop}
     copies, legs = [], []
@@ -68,7 +78,8 @@ def _part(route: Route) -> _Part:
             if move.receiver != here:
                 legs.append(_Leg(move.receiver, True, move.source, place, None))
                 continue
-        home = window(move.box, wanted.box(shape, move.target), itemsize, offsets[move.target])
+        offset = slots[move.target] * stride
+        home = window(move.box, wanted.box(shape, move.target), itemsize, offset)
         if move.sender == move.receiver:
             copies.append(Copy(move.source, place, home))
         else:
@@ -76,9 +87,12 @@ def _part(route: Route) -> _Part:
             legs.append(_Leg(move.receiver if sends else move.sender, sends, None, home, relay))
     read = {copy.source for copy in copies} | {leg.source for leg in legs}
     homes = {shard: device for device, shard in route.held.local.items()} or {0: None}
+    whole = boxes.whole(wanted.shard_shape(shape))
+    one = window(whole, whole, itemsize)
     return _Part(
-        offsets,
-        len(offsets) * stride,
+        Window((len(slots), *one.shape), 0, (stride, *one.strides)),
+        [(slots[shard], ...) for shard in route.wanted.local.values()],
+        len(slots) * stride,
         streamlined(copies, itemsize),
         legs,
         {shard: device for shard, device in homes.items() if shard in read},
@@ -91,15 +105,16 @@ def move_by_host(
 ) -> Iterator[list[tuple[Leaf, jax.Array]]]:
     """Moves the leaves in order, and yields them with their new arrays a wave at a time."""
     wave: list[Leaf] = []
-    filled = 0
+    filled = shards = 0
     for leaf in leaves:
         part = _part(leaf.route)
         size = part.block_bytes + len(part.sources) * leaf.route.source_shard_bytes
-        if wave and filled + size > max_bytes:
+        if wave and (filled + size > max_bytes or shards >= _MOST_SHARDS_IN_A_WAVE):
             yield _move_wave(wave, links, pool)
-            wave, filled = [], 0
+            wave, filled, shards = [], 0, 0
         wave.append(leaf)
         filled += size
+        shards += len(part.sources)
     if wave:
         yield _move_wave(wave, links, pool)
 
@@ -114,7 +129,7 @@ def _move_wave(
     copies = []
     for part, block, shards in zip(parts, blocks, pending, strict=True):
         bits = part.bits
-        sources = {at: np.asarray(shard, order="C").view(bits) for at, shard in shards.items()}
+        sources = {at: np.asarray(shard, order="C") for at, shard in shards.items()}
         copies += [(w.of(block, bits), r.of(sources[at], bits)) for at, r, w in part.copies]
         if streams:
             _add_legs(streams, part, sources, block)
@@ -124,7 +139,9 @@ def _move_wave(
         _copy_all(copies)
     arrays = [_adopt(*each) for each in zip(leaves, parts, blocks, strict=True)]
     # An accelerator reads the blocks in the background; waiting keeps them from piling up.
-    return list(zip(leaves, jax.block_until_ready(arrays), strict=True))
+    if any(leaf.route.wanted.devices[0].platform != "cpu" for leaf in leaves):
+        jax.block_until_ready(arrays)
+    return list(zip(leaves, arrays, strict=True))
 
 
 def _fetch(leaf: Leaf, part: _Part) -> dict[int, Any]:
@@ -166,12 +183,9 @@ def _add_legs(
 
 def _adopt(leaf: Leaf, part: _Part, block: np.ndarray) -> jax.Array:
     route = leaf.route
-    shape = route.wanted.layout.shard_shape(route.shape)
-    shards = {
-        at: np.ndarray(shape, route.dtype, block, start) for at, start in part.offsets.items()
-    }
+    shards = part.shards.of(block, route.dtype)
     # Replicas on a CPU share one buffer: JAX never writes to memory that it adopted.
-    buffers = [shards[at] for at in route.wanted.local.values()]
+    buffers = [shards[at] for at in part.shard_of_device]
     return adopt(route.shape, route.dtype, route.target, buffers, leaf.weak_type)
 
 

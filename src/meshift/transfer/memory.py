@@ -1,7 +1,9 @@
 """Host memory for new shards: aligned, in huge pages, and given back when a source is freed."""
 
+import contextlib
 import ctypes
 import gc
+import mmap
 import weakref
 from collections.abc import Sequence
 
@@ -9,8 +11,9 @@ import numpy as np
 
 # JAX adopts a buffer without a copy only at this alignment.
 ALIGNMENT = 64
-# Fresh pages cost more than the copy into them, unless they are huge pages, which NumPy asks for
-# in large allocations. So leaves share slabs; a slab lives as long as any leaf in it.
+# Fresh pages cost more than the copy into them, unless they are huge pages. So leaves share
+# slabs; a slab lives as long as any leaf in it.
+_HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 32 << 20
 # Counters and norms outlive their neighbours too often to be allowed to pin a slab.
 _SMALLEST_IN_SLAB = 1 << 15
@@ -24,7 +27,7 @@ class Pool:
 
     def take(self, size: int) -> np.ndarray:
         free = self._free.setdefault(size, [])
-        owner = free.pop() if free else np.empty(size, np.uint8)
+        owner = free.pop() if free else _slab(size)
         # Views keep the lease alive, but not a plain view of the owner, which NumPy would skip.
         lease = np.frombuffer(owner.data, np.uint8)
         weakref.finalize(lease, _give_back, weakref.ref(self), owner)
@@ -34,6 +37,23 @@ class Pool:
 def _give_back(reference: weakref.ref[Pool], owner: np.ndarray) -> None:
     if (pool := reference()) is not None:
         pool._free[owner.size].append(owner)
+
+
+def _slab(size: int) -> np.ndarray:
+    if size < 2 * _HUGE_PAGE:
+        return _from_boundary(np.empty(size + ALIGNMENT, np.uint8), ALIGNMENT, size)
+    pages = mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)
+    whole = np.frombuffer(pages, np.uint8)
+    slab = _from_boundary(whole, _HUGE_PAGE, size)
+    # Only for pages that will be filled. Not every system has huge ones.
+    with contextlib.suppress(AttributeError, OSError):
+        start = slab.ctypes.data - whole.ctypes.data
+        pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    return slab
+
+
+def _from_boundary(array: np.ndarray, boundary: int, size: int) -> np.ndarray:
+    return array[-array.__array_interface__["data"][0] % boundary :][:size]
 
 
 def aligned(size: int) -> int:
@@ -56,10 +76,9 @@ def carve(sizes: Sequence[int], pool: Pool | None = None) -> list[np.ndarray]:
             current, filled = [], 0
     carved = {}
     for members in filter(None, [*slabs, current]):
-        total = sum(aligned(sizes[at]) for at in members) + ALIGNMENT
-        pooled = pool is not None and total > _SMALLEST_IN_SLAB
-        slab = pool.take(total) if pool and pooled else np.empty(total, np.uint8)
-        start = -slab.__array_interface__["data"][0] % ALIGNMENT
+        total = sum(aligned(sizes[at]) for at in members)
+        slab = pool.take(total) if pool and total >= _SMALLEST_IN_SLAB else _slab(total)
+        start = 0
         for at in members:
             carved[at] = slab[start : start + sizes[at]]
             start += aligned(sizes[at])

@@ -5,6 +5,7 @@ Traffic is not encrypted: the secret keeps strangers from joining, not from list
 
 import contextlib
 import hmac
+import itertools
 import json
 import secrets
 import socket
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from meshift.errors import PeerError
+from meshift.transfer import gather
 
 Address = tuple[str, int]
 
@@ -24,8 +26,8 @@ _NONCE = 32
 _HANDSHAKE_SECONDS = 30.0
 _LONGEST_MESSAGE = 1 << 30
 # Strided boxes pass through a buffer that stays in the processor's cache.
-STAGE_BYTES = 1 << 19
-# The kernel gathers rows this long faster than they could be staged.
+_STAGE_BYTES = 1 << 19
+# The kernel scatters rows this long faster than they could be staged, even with an object for each.
 _LONG_ROW_BYTES = 1 << 15
 _MOST_VECTORS = 512
 
@@ -91,10 +93,15 @@ class Channel:
 
         The dtypes must be NumPy's own: see `bits`.
         """
-        for buffers, staged in _batches(arrays):
-            for array, stage in staged:
-                stage[...] = array
-            self.send_buffers(buffers)
+        for in_place, run in itertools.groupby(arrays, gather.suits):
+            if in_place:
+                with self._blame():
+                    gather.write(self.socket, list(run))
+                continue
+            for buffers, staged in _batches(run):
+                for array, stage in staged:
+                    stage[...] = array
+                self.send_buffers(buffers)
 
     def receive_arrays(self, arrays: Iterable[np.ndarray]) -> None:
         """Fills arrays with any strides from what `send_arrays` sent."""
@@ -138,7 +145,7 @@ def _batches(
     arrays: Iterable[np.ndarray],
 ) -> Iterator[tuple[list[np.ndarray], list[tuple[np.ndarray, np.ndarray]]]]:
     """Contiguous buffers for one system call, and which of them stand in for strided arrays."""
-    stage = np.empty(STAGE_BYTES, np.uint8)
+    stage = np.empty(_STAGE_BYTES, np.uint8)
     buffers: list[np.ndarray] = []
     staged: list[tuple[np.ndarray, np.ndarray]] = []
     used = 0
@@ -149,8 +156,8 @@ def _batches(
         if array.ndim > 1 and array[0].flags.c_contiguous and array[0].nbytes >= _LONG_ROW_BYTES:
             buffers.extend(array)
             continue
-        for slab in slabs(array, STAGE_BYTES):
-            if used + slab.nbytes > STAGE_BYTES:
+        for slab in slabs(array, _STAGE_BYTES):
+            if used + slab.nbytes > _STAGE_BYTES:
                 yield buffers, staged
                 buffers, staged, used = [], [], 0
             buffers.append(np.ndarray(slab.shape, slab.dtype, stage, used))

@@ -1,0 +1,61 @@
+"""Writes the rows of strided arrays to a socket from where they lie. Imports no JAX."""
+
+import ctypes
+import errno
+import functools
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+# The kernel spends more on each shorter row than it costs to pack them first.
+_SHORTEST_ROW_BYTES = 768
+_MOST_VECTORS = 1024
+
+
+def suits(array: np.ndarray) -> bool:
+    """Whether the array is one run of bytes, or a long one for each index of its first axis."""
+    if array.flags.c_contiguous:
+        return True
+    long = array.ndim > 1 and array.nbytes >= _SHORTEST_ROW_BYTES * len(array)
+    return long and array[0].flags.c_contiguous
+
+
+def write(connection: socket.socket, arrays: Sequence[np.ndarray]) -> None:
+    """Sends arrays that `suits` accepts. `socket.sendmsg` would need an object for each row."""
+    vectors = _vectors([array for array in arrays if array.size])
+    while len(vectors):
+        batch = vectors[:_MOST_VECTORS]
+        count = _writev()(connection.fileno(), batch.ctypes.data, len(batch))
+        if count < 0:
+            if (code := ctypes.get_errno()) != errno.EINTR:
+                raise OSError(code, os.strerror(code))
+            continue
+        ends = batch[:, 1].cumsum()
+        done = ends.searchsorted(count, "right")
+        if done < len(batch):
+            left = ends[done] - count
+            batch[done] = batch[done].sum() - left, left
+        vectors = vectors[done:]
+
+
+def _vectors(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """The address and length of each run of bytes, laid out as C's `struct iovec`."""
+    facts = [
+        (a.ctypes.data, a.nbytes, *((1, 0) if a.flags.c_contiguous else (len(a), a.strides[0])))
+        for a in arrays
+    ]
+    address, size, rows, stride = np.array(facts, np.intp).reshape(-1, 4).T
+    vectors = np.stack([address, size // rows], axis=1).repeat(rows, axis=0)
+    row = np.arange(len(vectors)) - (rows.cumsum() - rows).repeat(rows)
+    vectors[:, 0] += row * stride.repeat(rows)
+    return vectors
+
+
+@functools.cache
+def _writev() -> Any:
+    call = ctypes.CDLL(None, use_errno=True).writev
+    call.argtypes, call.restype = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int], ctypes.c_ssize_t
+    return call
