@@ -1,6 +1,7 @@
 """Carries out a move on the devices: direct copies, or collectives over both meshes' devices."""
 
 import functools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -37,11 +38,13 @@ def move_by_device(leaves: Sequence[Leaf], max_bytes: int) -> Iterator[list[tupl
         budget = max_bytes // _most_on_a_host(route)
         if route.wanted.devices[0].platform == "cpu":
             budget = min(budget, _CPU_BUDGET)
-        size = max(1, budget // max(1, 2 * (route.source_shard_bytes + route.target_shard_bytes)))
+        most = max(1, budget // max(1, 2 * (route.source_shard_bytes + route.target_shard_bytes)))
+        # Buckets of one size share a program.
+        size = math.ceil(len(group) / math.ceil(len(group) / most))
         for start in range(0, len(group), size):
             bucket = group[start : start + size]
             sources = [local_shards(cast(leaf)) if route.held.local else {} for leaf in bucket]
-            moved = _move(route, sources, budget)
+            moved = _move(route, sources, size, budget)
             del sources
             arrays = [_result(leaf, shards) for leaf, shards in zip(bucket, moved, strict=True)]
             del moved
@@ -49,7 +52,7 @@ def move_by_device(leaves: Sequence[Leaf], max_bytes: int) -> Iterator[list[tupl
             yield list(zip(bucket, jax.block_until_ready(arrays), strict=True))
 
 
-def _move(route: Route, sources: list[_Shards], budget: int) -> list[_Shards]:
+def _move(route: Route, sources: list[_Shards], size: int, budget: int) -> list[_Shards]:
     held, wanted = route.held, route.wanted
     if not route.target_shard_bytes:
         shape = wanted.layout.shard_shape(route.shape)
@@ -74,7 +77,22 @@ def _move(route: Route, sources: list[_Shards], budget: int) -> list[_Shards]:
         adopt(shape, route.dtype, sharding, [{**fillers, **shards}[device] for device in devices])
         for shards in sources
     ]
-    return [local_shards(array) for array in program(*inputs)]
+    # A process that only sends has no result to wait for, yet must not leave before it has sent.
+    moved = local_shards(program(*inputs, *inputs[:1] * (size - len(inputs))).block_until_ready())
+    return [moved] if size == 1 else _unpacked(route, moved, len(sources))
+
+
+def _unpacked(route: Route, stacks: _Shards, count: int) -> list[_Shards]:
+    devices = tuple(route.wanted.local)
+    if not devices:
+        return [{}] * count
+    mine = [stacks[device] for device in devices]
+    stack = adopt(mine[0].shape, mine[0].dtype, programs.on_each(devices), mine)
+    index, leaves = programs.filler((), np.dtype(np.int32), devices)(), []
+    for _ in range(count):
+        leaf, index = programs.unpacker(route.dtype, devices)(stack, index)
+        leaves.append(local_shards(leaf))
+    return leaves
 
 
 def _result(leaf: Leaf, shards: _Shards) -> jax.Array:
@@ -121,7 +139,7 @@ def _home(device: jax.Device, kind: str | None) -> Sharding:
 @functools.lru_cache(maxsize=1024)
 def _union(route: Route) -> Any:
     devices = sorted({*route.held.devices, *route.wanted.devices}, key=lambda device: device.id)
-    return NamedSharding(Mesh(np.array(devices), programs.AXIS), PartitionSpec())
+    return programs.on_each(tuple(devices))
 
 
 def _most_on_a_host(route: Route) -> int:

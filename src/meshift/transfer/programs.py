@@ -16,31 +16,31 @@ from meshift.transfer.layout import Shape
 from meshift.transfer.rounds import Round
 
 AXIS = "devices"
-Program = Callable[..., list[jax.Array]]
+# Takes a bucket's leaves. Gives a lone one as it is, and several stacked, for `unpacker`.
+Program = Callable[..., jax.Array]
 
 
 def by_rounds(union: Mesh, rounds: Sequence[Round], shard: Shape, window_bytes: int) -> Program:
-    """A program that takes source shards to target shards of shape `shard`, a pair a leaf.
+    """A program that takes source shards to target shards of shape `shard`.
 
     Its arrays are replicated over `union` in name only: each device holds its own shard, or
     anything where it has none. No buffer of a collective exceeds `window_bytes`.
     """
 
-    def move(*shards: jax.Array) -> list[jax.Array]:
+    receivers = {transfer.receiver for one in rounds for transfer in one.transfers}
+
+    def move(*shards: jax.Array) -> jax.Array:
         dtype, alone = shards[0].dtype, len(shards) == 1
         # A lone leaf may be large, so its boxes become integers one at a time and not in a copy.
         source = shards[0][None] if alone else _pack(shards)
-        # XLA may widen narrow floats even to put a slice in place.
-        bare = alone and dtype.itemsize >= 4
-        target = lax.empty(
-            (len(shards), *shard), dtype if bare else jax.eval_shape(_bits, source).dtype
-        )
+        target = lax.empty((len(shards), *shard), jax.eval_shape(_at_rest, source).dtype)
         for one in rounds:
             most = max(1, window_bytes // (len(shards) * source.dtype.itemsize))
-            target = _round(one, union.size, _window(one.extents, most), source, target)
+            window, for_all = _window(one.extents, most), len(one.transfers) == len(receivers)
+            target = _round(one, union.size, for_all, window, source, target)
             # Without this, XLA may cut every round's box out before it sends the first.
             source, target = lax.optimization_barrier((source, target))
-        return [target[0]] if bare else _unpack(target, dtype)
+        return _typed(target[0], dtype) if alone else target
 
     everywhere = PartitionSpec()
     mapped = jax.shard_map(
@@ -52,32 +52,54 @@ def by_rounds(union: Mesh, rounds: Sequence[Round], shard: Shape, window_bytes: 
 def by_xla(source: NamedSharding, target: NamedSharding) -> Program:
     """A program that leaves the collective to XLA, for shardings on one mesh with Auto axes."""
 
-    def stacked(array: jax.Array, like: NamedSharding) -> jax.Array:
-        sharding = NamedSharding(like.mesh, PartitionSpec(None, *like.spec))
-        return lax.with_sharding_constraint(array, sharding)
+    before, after = (
+        NamedSharding(side.mesh, PartitionSpec(None, *side.spec)) for side in (source, target)
+    )
 
-    def move(*arrays: jax.Array) -> list[jax.Array]:
+    def move(*arrays: jax.Array) -> jax.Array:
         # The barriers keep XLA from moving the collective to the far side of the bitcasts.
-        packed = lax.optimization_barrier(stacked(_pack(arrays), source))
-        moved = lax.optimization_barrier(stacked(stacked(packed, source), target))
-        return _unpack(moved, arrays[0].dtype)
+        bits = lax.optimization_barrier(pin(_bits(_pack(arrays)), before))
+        bits = lax.optimization_barrier(pin(pin(bits, before), after))
+        return pin(_typed(bits[0], arrays[0].dtype), target) if len(arrays) == 1 else bits
 
-    return jax.jit(move, out_shardings=target)
+    pin = lax.with_sharding_constraint
+    lone, several = jax.jit(move, out_shardings=target), jax.jit(move, out_shardings=after)
+    return lambda *arrays: (lone if len(arrays) == 1 else several)(*arrays)
 
 
 @functools.lru_cache(maxsize=1024)
 def filler(shape: Shape, dtype: np.dtype, devices: tuple[jax.Device, ...]) -> Callable[[], Any]:
     """A program that makes a stand-in shard on each of these devices."""
-    everywhere = NamedSharding(Mesh(np.array(devices), AXIS), PartitionSpec())
-    return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=everywhere)
+    return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=on_each(devices))
+
+
+@functools.lru_cache(maxsize=256)
+def unpacker(dtype: np.dtype, devices: tuple[jax.Device, ...]) -> Callable[..., Any]:
+    """A program that takes a stack and an index, and gives that leaf and the next index.
+
+    XLA would take some 20 ms to compile each slice of a program that gave them all at once.
+    """
+
+    def take(stack: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        leaf = lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
+        return _typed(leaf, dtype), index + 1
+
+    return jax.jit(take, out_shardings=on_each(devices))
+
+
+@functools.lru_cache(maxsize=256)
+def on_each(devices: tuple[jax.Device, ...]) -> NamedSharding:
+    """Replicated in name only: the programs here give each device a shard of its own."""
+    return NamedSharding(Mesh(np.array(devices), AXIS), PartitionSpec())
 
 
 def _pack(arrays: Sequence[jax.Array]) -> jax.Array:
-    return jnp.stack([_bits(array) for array in arrays])
+    return jnp.stack([_at_rest(array) for array in arrays])
 
 
-def _unpack(packed: jax.Array, dtype: np.dtype) -> list[jax.Array]:
-    return [_typed(array, dtype) for array in jnp.unstack(packed)]
+def _at_rest(array: jax.Array) -> jax.Array:
+    """In a type that is safe to copy: XLA may widen narrow floats even to put a slice in place."""
+    return array if array.dtype.itemsize >= 4 else _bits(array)
 
 
 def _bits(array: jax.Array) -> jax.Array:
@@ -89,7 +111,7 @@ def _bits(array: jax.Array) -> jax.Array:
 
 
 def _typed(bits: jax.Array, dtype: np.dtype) -> jax.Array:
-    if dtype.kind in "bc":
+    if dtype.kind in "bc" or bits.dtype == dtype:
         return bits.astype(dtype)
     return lax.bitcast_convert_type(bits.astype(_unsigned(dtype)), dtype)
 
@@ -107,7 +129,10 @@ def _window(extents: Shape, most: int) -> Shape:
     return tuple(sizes)
 
 
-def _round(one: Round, count: int, window: Shape, source: jax.Array, target: jax.Array) -> Any:
+def _round(
+    one: Round, count: int, for_all: bool, window: Shape, source: jax.Array, target: jax.Array
+) -> Any:
+    """Makes one round among `count` devices. `for_all`: each that wants a shard gets a box."""
     rank, sizes = len(window), (len(source), *window)
     table = np.zeros((count, 2 * rank + 1), np.int32)
     for sender, read, receiver, write in one.transfers:
@@ -126,7 +151,7 @@ def _round(one: Round, count: int, window: Shape, source: jax.Array, target: jax
         box = _bits(lax.dynamic_slice(origin, read, sizes, allow_negative_indices=False))
         if not one.stays:
             box = lax.ppermute(box, AXIS, pairs)
-        if len(pairs) < count:
+        if not for_all:
             before = lax.dynamic_slice(target, write, sizes, allow_negative_indices=False)
             box = lax.select(mine[-1] == 1, box, _bits(before))
         box = _typed(box, target.dtype)
