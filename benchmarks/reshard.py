@@ -14,7 +14,8 @@ from tests.worlds import run_world
 HEADER = " first s (ratio)  repeated s (ratio)   MiB: first peak, last peak, output"
 ACROSS = "4 rows to 3 columns"
 ONE_PROCESS = ["reshard", "device_put", "plain copy"]
-PROCESSES = ["reshard", "kept schedule", "raw TCP", "Orbax", "allgather", "via device"]
+PROCESSES = ["reshard", "kept schedule", "raw TCP", "Orbax", "allgather"]
+PROCESSES += ["allgather, whole", "via device"]
 
 
 def measure(contender, tree, move, options):

@@ -88,14 +88,21 @@ def plain_copy(size):
     return move
 
 
-def allgather(targets, folder):
-    def one(array, target):
-        whole = multihost_utils.process_allgather(array, tiled=True)
-        return jax.make_array_from_callback(
-            whole.shape, target, lambda index: whole[index].copy(), dtype=whole.dtype
-        )
+def _own_part(whole, target):
+    return jax.make_array_from_callback(
+        whole.shape, target, lambda index: whole[index].copy(), dtype=whole.dtype
+    )
 
-    return lambda tree: list(map(one, tree, targets))
+
+def allgather(targets, folder):
+    """A leaf at a time, which is faster and leaner than the usual call on a whole tree."""
+    gather = functools.partial(multihost_utils.process_allgather, tiled=True)
+    return lambda tree: list(map(_own_part, map(gather, tree), targets))
+
+
+def allgather_whole(targets, folder):
+    gather = functools.partial(multihost_utils.process_allgather, tiled=True)
+    return lambda tree: list(map(_own_part, gather(tree), targets))
 
 
 def orbax(targets, folder):
@@ -158,6 +165,7 @@ CONTENDERS = {
     "via device": functools.partial(reshard, via="device"),
     "device_put": device_put,
     "allgather": allgather,
+    "allgather, whole": allgather_whole,
     "Orbax": orbax,
 }
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from meshift import LayoutError, boxes
 from meshift.transfer.layout import Layout, mesh_layout
 from meshift.transfer.placement import place
+from meshift.transfer.rounds import Side, rounds
 from meshift.transfer.scheduler import moves
 
 HOSTS = range(5)
@@ -90,6 +91,43 @@ def test_no_sender_sends_more_for_more_receivers(receivers):
 def test_all_gather_is_a_balanced_ring():
     source, target = (mesh_layout({"a": 8}, [axes], range(8)) for axes in [("a",), ()])
     assert sent((64,), source, target) == dict.fromkeys(range(8), 7 * 8 * 4)
+
+
+def in_rounds(shape, source, target):
+    """With a device for each holder."""
+    count = len(source.hosts)
+    sides = Side(source, range(count)), Side(target, range(count, count + len(target.hosts)))
+    every = {m for host in set(target.hosts) for m in moves(shape, 4, source, target, host)}
+    return rounds(shape, *sides, sorted(every))
+
+
+@settings(max_examples=100)
+@given(layouts(), layouts())
+def test_rounds_fill_every_device_from_what_has_already_arrived(source, target):
+    whole = np.arange(math.prod(SHAPE)).reshape(SHAPE)
+    held, wanted = (
+        [whole[boxes.index(side.box(SHAPE, shard), boxes.whole(SHAPE))] for shard in side.shards]
+        for side in (source, target)
+    )
+    memory = held + [np.full_like(shard, -1) for shard in wanted]
+    for one in in_rounds(SHAPE, source, target):
+        senders, reads, receivers, writes = zip(*one.transfers, strict=True)
+        assert len(set(senders)) == len(set(receivers)) == len(senders)
+
+        def box(corner, extents=one.extents):
+            return tuple(slice(at, at + size) for at, size in zip(corner, extents, strict=True))
+
+        flying = [memory[d][box(at)].copy() for d, at in zip(senders, reads, strict=True)]
+        for device, at, values in zip(receivers, writes, flying, strict=True):
+            memory[device][box(at)] = values
+    np.testing.assert_array_equal(memory[len(held) :], wanted)
+
+
+def test_rounds_overlap_the_hops_of_a_chain():
+    source = mesh_layout({"a": 64}, [("a",)], range(64))
+    target = mesh_layout({"a": 16}, [()], range(64, 80))
+    # One after another, the 16 hops of 64 boxes would take 1,024.
+    assert len(in_rounds((64,), source, target)) <= 2 * 64 + 16
 
 
 def test_a_host_computes_only_its_own_moves():

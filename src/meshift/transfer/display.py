@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from meshift import pictures
-from meshift.notation import bytes_text, counted, leaf_text, mesh_text
+from meshift.notation import bytes_text, counted, family, leaf_text, mesh_text, unnumbered
 from meshift.transfer.holders import Holders
 from meshift.transfer.route import Route
 
@@ -20,9 +20,10 @@ _MOST_MOVES = 300_000  # A few seconds' work.
 def blocks(schedule: "Schedule") -> list[pictures.Block]:
     groups = defaultdict(list)
     for leaf in schedule._leaves:
-        groups[pictures.unnumbered(leaf.path), leaf.route].append(leaf.path)
-    found = [(pictures.family(paths), len(paths), route) for (_, route), paths in groups.items()]
-    found.sort(key=lambda group: -group[1] * _moved(group[2]))
+        groups[unnumbered(leaf.path), leaf.route].append(leaf.path)
+    found = [(family(paths), len(paths), route) for (_, route), paths in groups.items()]
+    # Among equals the shortest name comes first: a parameter before its optimizer state.
+    found.sort(key=lambda group: (-group[1] * _moved(group[2]), len(group[0])))
     rows = [
         (
             name + (f" (x{count})" if count > 1 else ""),
@@ -31,7 +32,10 @@ def blocks(schedule: "Schedule") -> list[pictures.Block]:
             bytes_text(count * _moved(route)),
         )
         for name, count, route in found
+        if _moved(route)
     ]
+    if still := sum(count for _, count, route in found if not _moved(route)):
+        rows.append((f"{counted(still, 'leaf', 'leaves')} in place", "", "", bytes_text(0)))
     table = pictures.Table(("leaves", "before", "after", "moved"), rows, 1)
     drawn = shards([(name, route) for name, _, route in found])
     return [summary(schedule), table, *drawn, *traffic(schedule)]

@@ -12,10 +12,12 @@ from meshift.transfer.layout import Layout, Shape
 
 @dataclass(frozen=True)
 class Placement:
-    """Attributes:
-    hosts: The host for each rank.
-    bytes_between_hosts: What crosses the network with the hosts so placed.
-    bytes_in_rank_order: What would cross it with the hosts in the order given.
+    """Hosts in their places.
+
+    Attributes:
+        hosts: The host for each rank.
+        bytes_between_hosts: What crosses the network with the hosts so placed.
+        bytes_in_rank_order: What would cross it with the hosts in the order given.
     """
 
     hosts: tuple[int, ...]

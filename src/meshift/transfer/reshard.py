@@ -6,7 +6,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 
@@ -27,6 +27,16 @@ _MAX_BYTES = 256 << 20
 _TIMEOUT_SECONDS = 300.0
 # Moves between processes share their connections, so they take turns.
 _TURN = threading.Lock()
+
+
+class Options(NamedTuple):
+    """As given to `reshard`."""
+
+    donate: bool
+    may_alias: bool | None
+    max_bytes: int | None
+    via: Via
+    timeout: float | None
 
 
 def reshard(
@@ -67,22 +77,15 @@ def reshard(
         LayoutError: A leaf does not fit, or the processes disagree. Nothing was moved or freed.
         PeerError: Another process died or fell silent.
     """
-    return carry_out(
-        tree, lambda: pair(tree, shardings), None, donate, may_alias, max_bytes, via, timeout
-    )
+    options = Options(donate, may_alias, max_bytes, via, timeout)
+    return carry_out(tree, lambda: pair(tree, shardings), options)
 
 
 def carry_out(
-    tree: Any,
-    pairing: Callable[[], Paired],
-    pool: Pool | None,
-    donate: bool,
-    may_alias: bool | None,
-    max_bytes: int | None,
-    via: Via,
-    timeout: float | None,
+    tree: Any, pairing: Callable[[], Paired], options: Options, pool: Pool | None = None
 ) -> Any:
     """Checks the move that `pairing` describes, in all processes, and then makes it."""
+    donate, may_alias, max_bytes, via, timeout = options
     timeout = _seconds(timeout)
     max_bytes = _MAX_BYTES if max_bytes is None else max_bytes
     alone = jax.process_count() == 1
@@ -101,8 +104,8 @@ def carry_out(
             return treedef.unflatten(values)
         # The caller's mesh must not reach the programs that run on other devices.
         stack.enter_context(jax.set_mesh(None))
-        options = f"via={via} max_bytes={max_bytes} donate={bool(donate)} may_alias={may_alias}"
-        links = None if alone else agreement.agree(leaves, options, timeout)
+        request = f"via={via} max_bytes={max_bytes} donate={bool(donate)} may_alias={may_alias}"
+        links = None if alone else agreement.agree(leaves, request, timeout)
         distinct = [leaf for leaf in leaves if leaf.twin is None]
         arrays = {leaf: _alias(leaf) for leaf in distinct if _may_stay(leaf, donate, may_alias)}
         moving = [leaf for leaf in distinct if leaf not in arrays]

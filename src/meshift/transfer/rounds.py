@@ -43,7 +43,7 @@ class Round:
 
 def rounds(shape: Shape, source: Side, target: Side, moves: Iterable[Move]) -> list[Round]:
     """The rounds, in order, that carry out every host's moves."""
-    groups: dict[tuple[int, bool, Shape], list[Transfer]] = defaultdict(list)
+    groups: dict[tuple[bool, bool, Shape], list[tuple[int, Transfer]]] = defaultdict(list)
     for step, move, sender, receiver in _between_devices(source, target, moves):
         home = target.layout.box(shape, move.target)
         origin = home if step else source.layout.box(shape, move.source)
@@ -51,12 +51,12 @@ def rounds(shape: Shape, source: Side, target: Side, moves: Iterable[Move]) -> l
             tuple(start - at for (start, _), (at, _) in zip(move.box, shard, strict=True))
             for shard in (origin, home)
         )
-        key = (step, sender == receiver, boxes.extents(move.box))
-        groups[key].append(Transfer(sender, read, receiver, write))
+        key = (step > 0, sender == receiver, boxes.extents(move.box))
+        groups[key].append((step, Transfer(sender, read, receiver, write)))
     count = 1 + max(*source.devices, *target.devices)
     return [
-        Round(extents, step > 0, stays, transfers)
-        for (step, stays, extents), group in sorted(groups.items())
+        Round(extents, passes_on, stays, transfers)
+        for (passes_on, stays, extents), group in sorted(groups.items())
         for transfers in _matchings(group, count)
     ]
 
@@ -92,16 +92,29 @@ def _by_host(side: Side) -> dict[tuple[int, int], list[int]]:
     return devices
 
 
-def _matchings(transfers: list[Transfer], count: int) -> list[list[Transfer]]:
-    """Greedy edge colouring. Taking transfers by their distance packs regular patterns tightly."""
+def _matchings(steps: list[tuple[int, Transfer]], count: int) -> list[list[Transfer]]:
+    """Greedy edge colouring, in which a box is passed on as soon as it has arrived.
+
+    Taking transfers by their distance packs regular patterns tightly.
+    """
+
+    def order(item: tuple[int, Transfer]) -> tuple[int, int]:
+        step, transfer = item
+        return step, (transfer.receiver - transfer.sender) % count
+
     matchings: list[list[Transfer]] = []
+    # Sets of rounds, as bits: those in which a device is busy, or has not yet got a box.
     sending: dict[int, int] = defaultdict(int)
     receiving: dict[int, int] = defaultdict(int)
-    for transfer in sorted(transfers, key=lambda t: (t.receiver - t.sender) % count):
-        taken = sending[transfer.sender] | receiving[transfer.receiver]
+    lacking: dict[tuple[int, Shape], int] = {}
+    for step, transfer in sorted(steps, key=order):
+        sender, read, receiver, write = transfer
+        taken = sending[sender] | receiving[receiver]
+        taken |= lacking.get((sender, read), 0) if step else 0
         free = ~taken & (taken + 1)
-        sending[transfer.sender] |= free
-        receiving[transfer.receiver] |= free
+        sending[sender] |= free
+        receiving[receiver] |= free
+        lacking[receiver, write] = 2 * free - 1
         if free.bit_length() > len(matchings):
             matchings.append([])
         matchings[free.bit_length() - 1].append(transfer)

@@ -13,7 +13,7 @@ from meshift.errors import InputError, LayoutError, listing
 from meshift.notation import bytes_text, counted, leaf_text
 from meshift.transfer import display, memory
 from meshift.transfer.leaves import Leaf, Paired, pair
-from meshift.transfer.reshard import Via, carry_out
+from meshift.transfer.reshard import Options, Via, carry_out
 from meshift.transfer.route import Route
 
 _Key = TypeVar("_Key")
@@ -85,8 +85,8 @@ class Schedule(pictures.Displayed):
         holds on to that memory until it is dropped itself.
         """
         memory.collect()
-        pairing = functools.partial(self._pair, tree)
-        return carry_out(tree, pairing, self._pool, donate, may_alias, max_bytes, via, timeout)
+        options = Options(donate, may_alias, max_bytes, via, timeout)
+        return carry_out(tree, lambda: self._pair(tree), options, self._pool)
 
     def _blocks(self) -> list[pictures.Block]:
         return display.blocks(self)
