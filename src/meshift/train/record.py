@@ -6,7 +6,7 @@ import importlib
 import itertools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -96,16 +96,17 @@ def _callback(text: str) -> Listener:
         raise InputError(f"--callback {text} is a {type(function).__name__}, not a function.")
 
     def listen(event: Event) -> None:
-        with _blamed_on(text, f"failed on a {event['event']} event"):
+        mend = "\nThe job has stopped, and `meshift status` names the checkpoint to resume from."
+        with _blamed_on(text, f"failed on a {event['event']} event", mend):
             function(event)
 
     return listen
 
 
 @contextlib.contextmanager
-def _blamed_on(callback: str, what: str) -> Any:
+def _blamed_on(callback: str, what: str, mend: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
-        raise InputError(f"--callback {callback} {what}: {cause}") from error
+        raise InputError(f"--callback {callback} {what}: {cause}{mend}") from error
