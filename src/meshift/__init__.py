@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from meshift.errors import LayoutError, MeshiftError, PeerError
+    from meshift.errors import InputError, LayoutError, MeshiftError, PeerError
     from meshift.mesh.assemble import assemble
     from meshift.mesh.concatenate import concatenate_by_mesh_axis
     from meshift.mesh.make import make_mesh
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "InputError",
     "LayoutError",
     "MeshiftError",
     "PeerError",
@@ -31,6 +32,7 @@ __all__ = [
 
 # Imported on first use, so that keepers and `meshift --help` never load JAX.
 _HOMES = {
+    "InputError": "errors",
     "LayoutError": "errors",
     "MeshiftError": "errors",
     "PeerError": "errors",
