@@ -46,8 +46,20 @@ def test_any_sharding_to_any_other_keeps_every_bit(reshard, rng, shape, dtype, m
     "bfloat16 float16 float8_e4m3fn float8_e5m2 float4_e2m1fn int4 uint4 bool complex64".split(),  # noqa: SIM905
 )
 def test_every_dtype_keeps_its_bits(reshard, dtype):
-    value, target = noise((24, 48), jnp.dtype(dtype)), on("x=2", None, "x")
-    check(reshard(put(value, on("x=2", "x", devices=[1, 2])), target), value, target)
+    # A lone leaf, and others that share a bucket.
+    values = [noise((24, width), jnp.dtype(dtype), n) for n, width in enumerate([16, 48, 48])]
+    target = on("x=2", None, "x")
+    moved = reshard([put(value, on("x=2", "x", devices=[1, 2])) for value in values], target)
+    for array, value in zip(moved, values, strict=True):
+        check(array, value, target)
+
+
+@pytest.mark.parametrize("target", [on("x=3", None, "x"), on("x=2", None, "x")])
+def test_leaves_that_do_not_fill_the_last_bucket_keep_their_places(reshard, target):
+    values = [noise((24, 24), jnp.bfloat16, seed) for seed in range(5)]
+    moved = reshard([put(value, on("x=2", "x")) for value in values], target, max_bytes=18_000)
+    for array, value in zip(moved, values, strict=True):
+        check(array, value, target)
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])
