@@ -3,9 +3,10 @@
 import ctypes
 import errno
 import functools
+import itertools
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,23 @@ _SHORTEST_ROW_BYTES = 768
 _MOST_VECTORS = 1024
 
 
-def suits(array: np.ndarray) -> bool:
-    """Whether the array is one run of bytes, or a long one for each index of its first axis."""
-    if array.flags.c_contiguous:
-        return True
-    long = array.ndim > 1 and array.nbytes >= _SHORTEST_ROW_BYTES * len(array)
-    return long and array[0].flags.c_contiguous
+def runs(arrays: Iterable[np.ndarray]) -> Iterator[tuple[bool, Iterator[np.ndarray]]]:
+    """The arrays in order, in runs that say whether they are for `write`."""
+    suits = True
+
+    def kind(array: np.ndarray) -> bool:
+        nonlocal suits
+        # A contiguous array can go either way, so it never starts a run.
+        if not array.flags.c_contiguous:
+            long = array.ndim > 1 and array.nbytes >= _SHORTEST_ROW_BYTES * len(array)
+            suits = long and array[0].flags.c_contiguous
+        return suits
+
+    return itertools.groupby(arrays, kind)
 
 
 def write(connection: socket.socket, arrays: Sequence[np.ndarray]) -> None:
-    """Sends arrays that `suits` accepts. `socket.sendmsg` would need an object for each row."""
+    """Sends arrays whose rows are contiguous. `socket.sendmsg` would need an object for each."""
     vectors = _vectors([array for array in arrays if array.size])
     while len(vectors):
         batch = vectors[:_MOST_VECTORS]

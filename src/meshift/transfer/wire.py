@@ -5,7 +5,6 @@ Traffic is not encrypted: the secret keeps strangers from joining, not from list
 
 import contextlib
 import hmac
-import itertools
 import json
 import secrets
 import socket
@@ -93,7 +92,7 @@ class Channel:
 
         The dtypes must be NumPy's own: see `bits`.
         """
-        for in_place, run in itertools.groupby(arrays, gather.suits):
+        for in_place, run in gather.runs(arrays):
             if in_place:
                 with self._blame():
                     gather.write(self.socket, list(run))
