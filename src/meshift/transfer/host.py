@@ -27,8 +27,6 @@ from meshift.transfer.streams import Streams
 _MOST_THREADS = 16
 _BYTES_FOR_A_THREAD = 1 << 20
 _RUNS_FOR_A_THREAD = 4
-# The views of more shards than this outlive Python's young collections, and bring on full ones.
-_MOST_SHARDS_IN_A_WAVE = 2048
 
 
 class _Leg(NamedTuple):
@@ -105,16 +103,15 @@ def move_by_host(
 ) -> Iterator[list[tuple[Leaf, jax.Array]]]:
     """Moves the leaves in order, and yields them with their new arrays a wave at a time."""
     wave: list[Leaf] = []
-    filled = shards = 0
+    filled = 0
     for leaf in leaves:
         part = _part(leaf.route)
         size = part.block_bytes + len(part.sources) * leaf.route.source_shard_bytes
-        if wave and (filled + size > max_bytes or shards >= _MOST_SHARDS_IN_A_WAVE):
+        if wave and filled + size > max_bytes:
             yield _move_wave(wave, links, pool)
-            wave, filled, shards = [], 0, 0
+            wave, filled = [], 0
         wave.append(leaf)
         filled += size
-        shards += len(part.sources)
     if wave:
         yield _move_wave(wave, links, pool)
 
@@ -124,15 +121,8 @@ def _move_wave(
 ) -> list[tuple[Leaf, jax.Array]]:
     parts = [_part(leaf.route) for leaf in leaves]
     blocks = memory.carve([part.block_bytes for part in parts], pool)
-    pending = [_fetch(leaf, part) for leaf, part in zip(leaves, parts, strict=True)]
     streams = Streams(links) if links else None
-    copies = []
-    for part, block, shards in zip(parts, blocks, pending, strict=True):
-        bits = part.bits
-        sources = {at: np.asarray(shard, order="C") for at, shard in shards.items()}
-        copies += [(w.of(block, bits), r.of(sources[at], bits)) for at, r, w in part.copies]
-        if streams:
-            _add_legs(streams, part, sources, block)
+    copies = _prepare(leaves, parts, blocks, streams)
     if streams:
         streams.run(meanwhile=lambda: _copy_all(copies))
     else:
@@ -142,6 +132,21 @@ def _move_wave(
     if any(leaf.route.wanted.devices[0].platform != "cpu" for leaf in leaves):
         jax.block_until_ready(arrays)
     return list(zip(leaves, arrays, strict=True))
+
+
+def _prepare(
+    leaves: list[Leaf], parts: list[_Part], blocks: list[np.ndarray], streams: Streams | None
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Adds what crosses the network to `streams`, and gives the target and source of the rest."""
+    pending = list(map(_fetch, leaves, parts))
+    copies = []
+    for part, block, shards in zip(parts, blocks, pending, strict=True):
+        bits = part.bits
+        sources = {at: np.asarray(shard, order="C") for at, shard in shards.items()}
+        copies += [(w.of(block, bits), r.of(sources[at], bits)) for at, r, w in part.copies]
+        if streams:
+            _add_legs(streams, part, sources, block)
+    return copies
 
 
 def _fetch(leaf: Leaf, part: _Part) -> dict[int, Any]:
