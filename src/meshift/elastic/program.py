@@ -9,6 +9,7 @@ import numpy as np
 from jax.experimental import serialize_executable
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from meshift.elastic import thunks
 from meshift.elastic.form import Form, with_shardings
 from meshift.elastic.job import Functions
 from meshift.errors import InputError
@@ -80,7 +81,10 @@ class Program:
         batch = self.batch(step)
         compiled = self._compile(batch)
         try:
-            return pickle.dumps((batch.signature, serialize_executable.serialize(compiled)))
+            code, *trees = serialize_executable.serialize(compiled)
+            if self.mesh.devices.flat[0].platform == "cpu" and jax.__version_info__ < (0, 12, 1):
+                code = thunks.ordered(code)
+            return pickle.dumps((batch.signature, (code, *trees)))
         except Exception:
             # Such as a step with a host callback. Each host then compiles its own.
             return b""
@@ -89,7 +93,7 @@ class Program:
         """Readies the step from what `export` gave, and says whether that would load.
 
         Every host must load the step, the one that compiled it too, or else every host compile
-        it: on a CPU the two order their collectives differently, and a mix deadlocks.
+        it: on a CPU a mix of the two can deadlock.
         """
         if not exported or (jax.process_count() == 1 and self._compiled):
             batch = self.batch(step)
