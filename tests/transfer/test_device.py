@@ -38,7 +38,8 @@ def test_compilations_follow_layouts_and_not_leaves():
             meshift.reshard(tree, on("x=3", "x"), via="device")
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
-    assert sum(compiled) <= 2 * 2 + 1  # To move and to unpack each layout, and a first index.
+    # One to move each layout. Earlier tests may have compiled its unpacking, and the first index.
+    assert 2 <= sum(compiled) <= 2 * 2 + 1
 
 
 def test_large_leaf_needs_little_working_memory():

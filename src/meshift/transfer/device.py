@@ -88,9 +88,10 @@ def _unpacked(route: Route, stacks: _Shards, count: int) -> list[_Shards]:
         return [{}] * count
     mine = [stacks[device] for device in devices]
     stack = adopt(mine[0].shape, mine[0].dtype, programs.on_each(devices), mine)
+    take = programs.unpacker(route.dtype, devices)
     index, leaves = programs.filler((), np.dtype(np.int32), devices)(), []
     for _ in range(count):
-        leaf, index = programs.unpacker(route.dtype, devices)(stack, index)
+        leaf, index = take(stack, index)
         leaves.append(local_shards(leaf))
     return leaves
 

@@ -16,6 +16,11 @@ _SHORTEST_ROW_BYTES = 768
 _MOST_VECTORS = 1024
 
 
+def has_rows_of(array: np.ndarray, size: int) -> bool:
+    """Whether each index of its first axis is one run of at least `size` bytes."""
+    return array.ndim > 1 and array.nbytes >= size * len(array) and array[0].flags.c_contiguous
+
+
 def runs(arrays: Iterable[np.ndarray]) -> Iterator[tuple[bool, Iterator[np.ndarray]]]:
     """The arrays in order, in runs that say whether they are for `write`."""
     suits = True
@@ -24,8 +29,7 @@ def runs(arrays: Iterable[np.ndarray]) -> Iterator[tuple[bool, Iterator[np.ndarr
         nonlocal suits
         # A contiguous array can go either way, so it never starts a run.
         if not array.flags.c_contiguous:
-            long = array.ndim > 1 and array.nbytes >= _SHORTEST_ROW_BYTES * len(array)
-            suits = long and array[0].flags.c_contiguous
+            suits = has_rows_of(array, _SHORTEST_ROW_BYTES)
         return suits
 
     return itertools.groupby(arrays, kind)

@@ -152,7 +152,7 @@ def _batches(
         if array.flags.c_contiguous:
             buffers.append(array)
             continue
-        if array.ndim > 1 and array[0].flags.c_contiguous and array[0].nbytes >= _LONG_ROW_BYTES:
+        if gather.has_rows_of(array, _LONG_ROW_BYTES):
             buffers.extend(array)
             continue
         for slab in slabs(array, _STAGE_BYTES):
