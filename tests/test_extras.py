@@ -1,10 +1,11 @@
 """Imports load no extra that they do not need. tests/installs.py tries each extra alone."""
 
+import ast
 import functools
 import subprocess
 import tomllib
 from importlib import metadata
-from sys import executable
+from sys import executable, stdlib_module_names
 
 import pytest
 from packaging.requirements import Requirement
@@ -57,3 +58,21 @@ def test_no_other_extra_is_loaded_even_where_all_are_installed(before, statement
     assert "meshift" in modules
     loaded = {canonicalize_name(name) for module in modules for name in owners().get(module, ())}
     assert loaded - {"meshift"} <= allowed()
+
+
+def test_every_imported_package_is_asked_for_by_name():
+    """One that merely comes with another, as SciPy did with JAX, can vanish in its next release."""
+    named = {
+        canonicalize_name(one.name) for x in ("", *EXTRAS) for one in requirements("meshift", x)
+    }
+    imported = set()
+    for file in (ROOT / "src").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.split(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module.split(".")[0])
+    outside = imported - stdlib_module_names - {"meshift", "jaxlib"}
+    assert "jax" in outside
+    homes = {module: set(map(canonicalize_name, owners().get(module, ()))) for module in outside}
+    assert [module for module, names in homes.items() if not names & named] == []

@@ -1,6 +1,7 @@
 """What is not a host failure stops the job with its cause."""
 
 import signal
+import sys
 
 import pytest
 
@@ -78,3 +79,15 @@ def test_error_in_the_callback_loses_no_step_and_reaches_the_caller(tmp_path, at
     now = elastic.status(tmp_path / "run")
     assert f"{error.__name__} in on_event" in now.message and way_on in now.message
     assert (now.state, now.checkpoint or 0) == ("stopped", now.step)
+
+
+@pytest.mark.parametrize("package", ["orbax", "scipy"])
+def test_package_that_only_a_later_step_needs_is_missed_at_once(tmp_path, monkeypatch, package):
+    for name in [name for name in sys.modules if name.startswith(f"{package}.")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(ImportError, match=r"meshift\[elastic\]"):
+        elastic.run(
+            tiny.init, tiny.shardings, tiny.step, tiny.paced(0), steps=1, out=tmp_path / "r"
+        )
+    assert not (tmp_path / "r").exists()

@@ -128,8 +128,9 @@ def run(
     if ray is not None and coordinator is not None:
         raise InputError("Give either ray or coordinator, not both.")
     with needs("elastic"):
-        # Workers import it at their first checkpoint, which is too late to find it missing.
+        # The first checkpoint and the first lost host are too late to find these missing.
         importlib.util.find_spec("orbax.checkpoint")
+        importlib.util.find_spec("scipy.optimize")
     functions = Functions(init, shardings, step, batch, load, evaluate, finish, explicit)
     options = Options(
         steps=steps,

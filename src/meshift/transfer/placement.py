@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from meshift import boxes
+from meshift.extras import needs
 from meshift.transfer.layout import Layout, Shape
 
 
@@ -33,8 +34,8 @@ def place(leaves: Iterable[tuple[Shape, int, Layout, Layout]], hosts: Sequence[i
             ones; the target's are ranks. Ranks that hold nothing are idle places.
         hosts: The hosts to place, which must have the same number of devices each.
     """
-    # SciPy comes with JAX, and takes a while to import.
-    from scipy.optimize import linear_sum_assignment
+    with needs("elastic"):  # Imported late, since it takes a while.
+        from scipy.optimize import linear_sum_assignment
 
     column = {host: at for at, host in enumerate(hosts)}
     present = np.zeros((len(hosts), len(hosts)), np.int64)
