@@ -36,6 +36,18 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def nnx():
+    """Flax NNX. It imports private names of JAX, and so can trail the newest release."""
+    try:
+        from flax import nnx
+    except ImportError as error:
+        if not str(error.name).startswith("jax._src"):
+            raise
+        pytest.skip(f"Flax NNX does not import on jax {jax.__version__}: {error}")
+    return nnx
+
+
+@pytest.fixture(scope="session")
 def shared_data():
     folder = Path(__file__).parents[2] / "shared" / "data"
     if not folder.is_dir():

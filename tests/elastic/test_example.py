@@ -7,9 +7,8 @@ from tests.worlds import ROOT
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("nnx")
 def test_elastic_nnx_loop_ends_on_the_loss_of_the_plain_one(tmp_path):
-    pytest.importorskip("flax")
-
     def last_loss(*run):
         command = [sys.executable, ROOT / "examples" / "elastic_nnx.py", "--steps", "30", *run]
         done = subprocess.run(command, capture_output=True, text=True, timeout=300)

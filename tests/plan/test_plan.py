@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import AbstractMesh
@@ -189,7 +188,7 @@ def test_a_rule_for_the_state_alone_overrides_the_parameter():
 
 
 @pytest.mark.parametrize("pattern", ["model/kernel", "model/kernel/value"])
-def test_flax_variables_match_with_or_without_value(pattern):
+def test_flax_variables_match_with_or_without_value(nnx, pattern):
     model = nnx.Linear(8, 4, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
     state = nnx.state({"model": model, "tx": optimizer})

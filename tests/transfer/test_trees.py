@@ -38,8 +38,7 @@ def test_coordax_field_keeps_its_names():
 
 
 @pytest.mark.parametrize("explicit", [False, True])
-def test_nnx_optimizer_works_after_fsdp_becomes_tensor_parallel(explicit):
-    nnx = pytest.importorskip("flax.nnx")
+def test_nnx_optimizer_works_after_fsdp_becomes_tensor_parallel(nnx, explicit):
     old, new = on("fsdp=8", explicit=explicit), on("tensor=2", None, "tensor", explicit=explicit)
     with jax.set_mesh(old.mesh):
         init = nnx.with_partitioning(nnx.initializers.normal(), ("fsdp", None))
