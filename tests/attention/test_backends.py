@@ -1,5 +1,7 @@
 import contextlib
 import functools
+import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, use_abstract_me
 from jax.sharding import PartitionSpec as P
 
 from meshift import make_mesh
-from meshift.attention import flash_attention, gpu, tpu
+from meshift.attention import backends, flash_attention, gpu, tpu
 from meshift.errors import InputError
 from tests.attention.dense import arrays, check, documents, with_gradients
 from tests.worlds import run_world
@@ -17,7 +19,10 @@ from tests.worlds import run_world
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 
 CARDS = {"tpu": "TPU v5 lite", "gpu": "NVIDIA H100 80GB HBM3"}
-KERNEL = {"tpu": "@tpu_custom_call", "gpu": "@__gpu$xla.gpu.triton"}
+KERNEL = {
+    "tpu": "@tpu_custom_call",
+    "gpu": "@__gpu$xla.gpu.triton" if backends.has_triton() else "@mosaic_gpu",
+}
 
 
 @contextlib.contextmanager
@@ -33,6 +38,12 @@ def lowered(platform, inputs, ring=1, **options):
     with pretending(platform, ring):
         traced = jax.jit(with_gradients(**options)).trace(*inputs)
         return traced.lower(lowering_platforms=(platform.replace("gpu", "cuda"),)).as_text()
+
+
+def calls_pallas(platform, dtype=np.float32, **options):
+    with pretending(platform):
+        traced = jax.make_jaxpr(functools.partial(flash_attention, **options))
+        return bool(re.search("pallas_call|mpmd_map", str(traced(*arrays(dtype=dtype)[:3]))))
 
 
 @pytest.fixture
@@ -62,10 +73,12 @@ def test_interpreted_kernels_join_a_ring(backend, tpu_tiles_of_128):
 
 
 def error_of_reading_one_tile_too_far():
-    index = gpu._index
-    gpu._index = lambda sweep, name, shape, at: index(sweep, name, shape, at._replace(K=at.K + 1))
+    index = gpu.index
+    gpu.index = lambda sweep, name, shape, at: index(sweep, name, shape, at._replace(K=at.K + 1))
+    # With a bias, since for Mosaic's copies of keys a read past the end is legal, and gives zeros.
+    *qkv, bias, _ = arrays(1, (3, 17), (1, 1), bias=(0, 0, 1, 1))
     with pytest.raises(Exception) as caught:
-        flash_attention(*arrays(1, (3, 17), (1, 1))[:3], backend="gpu", interpret=True).tolist()
+        flash_attention(*qkv, bias=bias, backend="gpu", interpret=True).tolist()
     return str(caught.value)
 
 
@@ -91,11 +104,15 @@ def test_auto_lowers_to_four_pallas_kernels(platform, dim, dtype, bias, ring):
 @pytest.mark.slow
 @pytest.mark.parametrize("platform", CARDS)
 @pytest.mark.parametrize(
-    ("lengths", "dim", "bias"),
-    [((1, 4092), 64, (0, 1, 1, 1)), ((300, 1), 96, (0, 0, 1, 0)), ((32, 32), 256, (0, 0, 0, 0))],
+    ("lengths", "dim", "bias", "dtype"),
+    [
+        ((1, 4092), 64, (0, 1, 1, 1), np.float32),
+        ((300, 1), 96, (0, 0, 1, 0), np.float32),
+        ((32, 32), 256, (0, 0, 0, 0), np.float32 if backends.has_triton() else jnp.bfloat16),
+    ],
 )
-def test_odd_shapes_lower(platform, lengths, dim, bias):
-    text = lowered(platform, arrays(1, lengths, (2, 1), dim, bias), backend=platform)
+def test_odd_shapes_lower(platform, lengths, dim, bias, dtype):
+    text = lowered(platform, arrays(1, lengths, (2, 1), dim, bias, dtype), backend=platform)
     # A bias that is the same for all keys has no gradient to compute.
     assert text.count(KERNEL[platform]) == 3 + bias[3]
 
@@ -131,18 +148,23 @@ def test_cudnn_gets_the_mask_and_the_scale(cudnn_calls):
 def test_auto_picks_the_fastest_that_supports_the_call(
     cudnn_calls, platform, dtype, options, expected
 ):
-    with pretending(platform):
-        text = str(
-            jax.make_jaxpr(functools.partial(flash_attention, **options))(*arrays(dtype=dtype)[:3])
-        )
-    assert ("pallas_call" in text, bool(cudnn_calls)) == (expected == "pallas", expected == "cudnn")
+    pallas = calls_pallas(platform, dtype, **options)
+    assert (pallas, bool(cudnn_calls)) == (expected == "pallas", expected == "cudnn")
 
 
 def test_auto_passes_over_a_cudnn_that_is_not_installed():
-    with pretending("gpu"):
-        assert "pallas_call" in str(
-            jax.make_jaxpr(flash_attention)(*arrays(dtype=jnp.bfloat16)[:3])
-        )
+    assert calls_pallas("gpu", jnp.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("card", "with_triton", "with_mosaic"),
+    [("7.5", False, False), ("8.0", True, False), ("9.0", True, True), ("10.0", True, False)],
+)
+def test_auto_passes_over_a_kernel_that_the_card_cannot_run(
+    monkeypatch, card, with_triton, with_mosaic
+):
+    monkeypatch.setattr(jax, "local_devices", lambda: [SimpleNamespace(compute_capability=card)])
+    assert calls_pallas("gpu") == (with_triton if backends.has_triton() else with_mosaic)
 
 
 @pytest.mark.parametrize(

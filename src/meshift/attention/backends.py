@@ -60,10 +60,14 @@ def choose(
         from meshift.attention.tpu import Tpu
 
         return Tpu(scoring, interpret=interpret)
-    if name == "gpu":
-        from meshift.attention.gpu import Gpu
+    if name == "gpu" and has_triton():
+        from meshift.attention.triton import Triton
 
-        return Gpu(scoring, Gpu.tile_for(x), interpret)
+        return Triton(scoring, Triton.tile_for(x), interpret)
+    if name == "gpu":
+        from meshift.attention.mosaic import Mosaic
+
+        return Mosaic(scoring, interpret=interpret)
     return Cudnn(scoring) if name == "cudnn" else Blockwise.tuned(scoring, x, band)
 
 
@@ -79,15 +83,17 @@ def _obstacles(name: str, x: Operands, band: Band, scoring: Scoring, ring: bool)
     if name == "tpu":
         found = {f"{x.q.dtype} inputs": x.q.dtype in (np.float16, np.float64)}
     if name == "gpu":
+        # A tile of each operand must fit in shared memory, and Mosaic's have 64 rows.
+        most = 256 if has_triton() or x.q.dtype.itemsize == 2 else 128
+        card = getattr(jax.local_devices()[0], "compute_capability", "9.0").split(".")[0]
         found = {
             "float64 inputs": x.q.dtype == np.float64,
-            f"head size {dim} (the most is 256)": dim > 256,
-            "a GPU before Ampere": _before_ampere(),
-            "a JAX without Triton": not importlib.util.find_spec("jax.experimental.pallas.triton"),
+            f"head size {dim} (the most is {most})": dim > most,
+            "a GPU before Ampere": card in ("5", "6", "7"),
+            "a GPU other than Hopper, on a JAX after 0.12.1": card != "9" and not has_triton(),
         }
     return [obstacle for obstacle, present in found.items() if present]
 
 
-def _before_ampere() -> bool:
-    capability = getattr(jax.local_devices()[0], "compute_capability", "")
-    return capability.split(".")[0] in ("5", "6", "7")
+def has_triton() -> bool:
+    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None

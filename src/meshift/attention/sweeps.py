@@ -30,9 +30,9 @@ from meshift.attention.kernel import (
 )
 from meshift.attention.masks import Band, Index
 
-# A tile of each array, always two-dimensional: figures for each query are a column, and for each
-# key a row.
-Tiles = dict[str, Array]
+# A tile of each array, always two-dimensional. q, k, v and d_out are whatever the kernel's `dot`
+# takes, and the rest broadcast to the logits.
+Tiles = dict[str, Any]
 Sums = tuple[Array, ...]
 
 
@@ -76,17 +76,20 @@ class Swept(Kernel):
         """The TPU's, for Triton too: the plain one lets reads out of bounds pass."""
         return self.interpret and pltpu.InterpretParams(detect_races=True)
 
+    dot = staticmethod(tiles.dot)
+    keepdims = True  # Whether a sum along a tile is a row or a column, or just a vector.
+
     @abstractmethod
     def run(self, sweep: Sweep) -> Sequence[Array]: ...
 
     def forward(self, x: Operands, band: Band, dtype: DTypeLike) -> Attended:
-        sweep = _Sweeps(x, band, self.tile_size(x.lengths), self.scoring, dtype).attention()
+        sweep = _Sweeps(self, x, band, dtype).attention()
         return trimmed(Attended(*self.run(sweep)), attended_shapes(x))
 
     def backward(
         self, x: Operands, band: Band, cotangent: Cotangent, dtype: DTypeLike, of_bias: bool
     ) -> Gradients:
-        sweeps = _Sweeps(x, band, self.tile_size(x.lengths), self.scoring, dtype, cotangent)
+        sweeps = _Sweeps(self, x, band, dtype, cotangent)
         (dq,), (dk, dv) = self.run(sweeps.query_gradient()), self.run(sweeps.key_gradients())
         d_bias = self.run(sweeps.bias_gradient())[0] if of_bias else None
         return trimmed(Gradients(dq, dk, dv, d_bias), gradient_shapes(x))
@@ -97,14 +100,15 @@ class _Sweeps:
 
     def __init__(
         self,
+        kernel: Swept,
         x: Operands,
         band: Band,
-        size: tuple[int, int],
-        scoring: tiles.Scoring,
         dtype: DTypeLike,
         cotangent: Cotangent | None = None,
     ) -> None:
-        self.size, self.scoring, self.dtype = size, scoring, dtype
+        self.size = size = kernel.tile_size(x.lengths)
+        self.scoring, self.dot, self.keepdims = kernel.scoring, kernel.dot, kernel.keepdims
+        self.dtype = dtype
         self.mask = (band, x.lengths, size, *x.segments)
         self.band, self.x = band.padded(x.lengths[1], size[1]), x.padded(size)
         self.inputs = {name: a for name, a in self.x._asdict().items() if a is not None}
@@ -116,13 +120,15 @@ class _Sweeps:
 
     def attention(self) -> Sweep:
         def fold(table: Any, at: Place, t: Tiles, sums: Sums) -> Sums:
-            return tuple(tiles.absorb(tiles.Softmax(*sums), self._logits(table, at, t)[0], t["v"]))
+            scores, _ = self._logits(table, at, t)
+            return tuple(tiles.absorb(tiles.Softmax(*sums), scores, t["v"], dot=self.dot))
 
+        out = (self.size[0], self.x.v.shape[3])
         shapes, types = attended_shapes(self.x), (self.dtype, np.float32, np.float32)
         return self._over_keys(
             name="attention",
             outputs=dict(zip(Attended._fields, map(self._result, shapes, types), strict=True)),
-            start=lambda: tuple(tiles.empty((self.size[0], self.x.v.shape[3]), np.float32)),
+            start=lambda: tuple(tiles.empty(out, np.float32, self.keepdims)),
             fold=fold,
             finish=lambda sums: (tiles.output(tiles.Softmax(*sums)), *sums[1:]),
         )
@@ -130,7 +136,7 @@ class _Sweeps:
     def query_gradient(self) -> Sweep:
         def fold(table: Any, at: Place, t: Tiles, sums: Sums) -> Sums:
             _, _, d_products = self._gradients(table, at, t)
-            return (sums[0] + tiles.dot(d_products, t["k"], (-1, -2)),)
+            return (self.dot(d_products, t["k"], (-1, -2), sums[0]),)
 
         return self._over_keys(
             name="attention_dq",
@@ -152,8 +158,8 @@ class _Sweeps:
         def fold(table: Any, at: Place, t: Tiles, sums: Sums) -> Sums:
             weights, _, d_products = self._gradients(table, at, t)
             return (
-                sums[0] + tiles.dot(d_products, t["q"], (-2, -2)),
-                sums[1] + tiles.dot(weights, t["d_out"], (-2, -2)),
+                self.dot(d_products, t["q"], (-2, -2), sums[0]),
+                self.dot(weights, t["d_out"], (-2, -2), sums[1]),
             )
 
         return Sweep(
@@ -182,6 +188,7 @@ class _Sweeps:
         kept = [d for d in range(4) if shape[d] > 1]
         summed = [d for d in range(4) if shape[d] == 1]
         repeats = math.prod(extents[d] for d in summed)
+        tile = [side for side in map(min, shape[2:], self.size) if side > 1 or self.keepdims]
 
         def place(table: Any, point: Sequence[Index], step: Index) -> Place:
             at = {}
@@ -193,9 +200,9 @@ class _Sweeps:
         def fold(table: Any, at: Place, t: Tiles, sums: Sums) -> Sums:
             def add() -> Array:
                 _, d_scores, _ = self._gradients(table, at, t)
-                for d in (0, 1):
+                for d in (1, 0):
                     if shape[2 + d] == 1:
-                        d_scores = d_scores.sum(d, keepdims=True)
+                        d_scores = d_scores.sum(d, keepdims=self.keepdims)
                 return sums[0] + d_scores
 
             first, length = run(table, at.b, at.Q)
@@ -212,7 +219,7 @@ class _Sweeps:
             fixed="",
             steps=lambda table, point: np.int32(repeats),
             place=place,
-            start=lambda: (jnp.zeros(tuple(map(min, shape[2:], self.size)), np.float32),),
+            start=lambda: (jnp.zeros(tile, np.float32),),
             fold=fold,
             finish=lambda sums: sums,
         )
@@ -259,12 +266,12 @@ class _Sweeps:
         segments = (t.get("query_segments"), t.get("key_segments"))
         seen = masks.visible(self.size, *corner, band, *segments)
         offsets = tiles.offsets(t.get("bias"), seen, np.float32)
-        return tiles.logits(tiles.dot(t["q"], t["k"], (-1, -1)), offsets, self.scoring)
+        return tiles.logits(self.dot(t["q"], t["k"], (-1, -1)), offsets, self.scoring)
 
     def _gradients(self, table: Any, at: Place, t: Tiles) -> tuple[Array, Array, Array]:
         scores, slope = self._logits(table, at, t)
         weights = tiles.probabilities(scores, t["peak"], t["share"])
-        d_weights = tiles.dot(t["d_out"], t["v"], (-1, -1))
+        d_weights = self.dot(t["d_out"], t["v"], (-1, -1))
         d_scores = tiles.logit_gradient(weights, d_weights, t["delta"])
         return weights, d_scores, tiles.product_gradient(d_scores, slope)
 

@@ -1,6 +1,7 @@
 """The maths of one tile of queries against one tile of keys, shared by every back end.
 
-Tiles are `[..., tokens, dim]`, and figures kept for each query are `[..., queries, 1]`.
+Tiles are `[..., tokens, dim]`, and figures kept for each query are `[..., queries, 1]`. A Softmax
+may drop that last dimension, which a GPU's registers cannot hold.
 """
 
 from collections.abc import Callable
@@ -42,13 +43,14 @@ def floor(dtype: DTypeLike) -> float:
     return float(np.finfo(sum_dtype(dtype)).min)
 
 
-def dot(a: Array, b: Array, over: tuple[int, int]) -> Array:
-    """Contracts one of the last two dimensions of each, in the precision of `b`."""
+def dot(a: Array, b: Array, over: tuple[int, int], onto: Array | None = None) -> Array:
+    """Contracts one of the last two dimensions of each, in the precision of `b`, onto a sum."""
     batch = tuple(range(a.ndim - 2))
     dimensions = (((a.ndim + over[0],), (b.ndim + over[1],)), (batch, batch))
-    return lax.dot_general(
+    product = lax.dot_general(
         a.astype(b.dtype), b, dimensions, preferred_element_type=sum_dtype(b.dtype)
     )
+    return product if onto is None else onto + product
 
 
 def offsets(bias: Array | None, visible: Array | None, dtype: DTypeLike) -> Array | None:
@@ -70,29 +72,41 @@ def logits(products: Array, offsets: Array | None, scoring: Scoring) -> tuple[Ar
     return scores if offsets is None else scores + offsets, slope
 
 
-def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Softmax:
+def empty(shape: tuple[int, ...], dtype: DTypeLike, keepdims: bool = True) -> Softmax:
     """Attention over no keys, for values of this shape and type."""
-    wide, column = sum_dtype(dtype), (*shape[:-1], 1)
+    wide, column = sum_dtype(dtype), (*shape[:-1], 1) if keepdims else shape[:-1]
     return Softmax(
         jnp.zeros(shape, wide), jnp.full(column, floor(dtype), wide), jnp.zeros(column, wide)
     )
 
 
 def absorb(
-    state: Softmax | None, scores: Array, v: Array, hint: Callable[[Array], Array] = lambda x: x
+    state: Softmax | None,
+    scores: Array,
+    v: Array,
+    hint: Callable[[Array], Array] = lambda x: x,
+    dot: Callable[..., Array] = dot,
 ) -> Softmax:
     """Takes in one more tile of keys; None stands for none before.
 
     `hint` is an identity that a back end may apply to the peak for its compiler's sake.
     """
     before = floor(scores.dtype) if state is None else state.peak
-    peak = jnp.maximum(before, scores.max(axis=-1, keepdims=True))
-    weights = jnp.exp(scores - hint(peak))
-    values, total = dot(weights, v, (-1, -2)), weights.sum(axis=-1, keepdims=True)
+    keepdims = state is None or state.peak.ndim == scores.ndim
+    peak = jnp.maximum(before, scores.max(axis=-1, keepdims=keepdims))
+    weights = jnp.exp(scores - _across(scores, hint(peak)))
+    total = weights.sum(axis=-1, keepdims=keepdims)
     if state is None:
-        return Softmax(values, peak, total)
+        return Softmax(dot(weights, v, (-1, -2)), peak, total)
     decay = jnp.exp(state.peak - peak)
-    return Softmax(state.values * decay + values, peak, state.total * decay + total)
+    values = dot(weights, v, (-1, -2), state.values * _across(state.values, decay))
+    return Softmax(values, peak, state.total * decay + total)
+
+
+def _across(tile: Array, figures: Array) -> Array:
+    if figures.ndim == tile.ndim:
+        return figures
+    return lax.broadcast_in_dim(figures, tile.shape, range(figures.ndim))
 
 
 def reciprocal(total: Array) -> Array:
@@ -101,7 +115,7 @@ def reciprocal(total: Array) -> Array:
 
 
 def output(state: Softmax) -> Array:
-    return state.values * reciprocal(state.total)
+    return state.values * _across(state.values, reciprocal(state.total))
 
 
 def probabilities(scores: Array, peak: Array, share: Array) -> Array:
