@@ -81,6 +81,8 @@ class Mosaic(gpu.Gpu):
             body,
             out_type=list(sweep.outputs.values()),
             scratch_types={"kept": kept},
+            # The hardware's exp is as good as Triton's, but its tanh keeps only 11 bits.
+            compiler_params=plgpu.CompilerParams(approx_math=self.scoring.soft_cap is None),
             grid=sweep.grid,
             grid_names=tuple(f"grid{axis}" for axis in range(len(sweep.grid))),
             interpret=self.interpret and plgpu.InterpretGPUParams(detect_races=True),
