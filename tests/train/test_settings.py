@@ -63,3 +63,10 @@ def test_a_stored_config_reads_back_the_same(tmp_path_factory, name, files, lr, 
     settings = Settings(model=name, data=tuple(files), lr=lr, remat=switch)
     stored = config_file.dumps(dataclasses.replace(settings, resume=True, process_id=1))
     assert settle(read(tmp_path_factory.mktemp("config"), stored)) == settings
+
+
+def test_counts_beyond_the_hosts_are_refused_by_their_flags():
+    values = {"model": "m", "data": ("a",), "hosts": 2, "coordinator": "127.0.0.1:1"}
+    assert settle(values | {"min_hosts": 2, "process_id": 1}).hosts == 2
+    with pytest.raises(InputError, match=r"(?s)--min-hosts 3 .*--hosts 2.*--process-id 2 "):
+        settle(values | {"min_hosts": 3, "process_id": 2})

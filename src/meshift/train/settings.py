@@ -209,5 +209,9 @@ def _clashes(s: Settings) -> Iterator[tuple[str, str]]:
         yield f"--batch {s.batch} --seq {s.seq}", f"is over {MOST_TOKENS_A_STEP} tokens a step"
     if s.evaluate_every and not s.held_out:
         yield f"--evaluate-every {s.evaluate_every}", "needs rows to evaluate: add --held-out"
+    if s.hosts and s.min_hosts > s.hosts:
+        yield f"--min-hosts {s.min_hosts}", f"is more than --hosts {s.hosts}"
+    if s.hosts and (s.process_id or 0) >= s.hosts:
+        yield f"--process-id {s.process_id}", f"must be below --hosts {s.hosts}: they count from 0"
     if not (s.ray or s.coordinator) and (hosts := s.hosts or s.min_hosts) > MOST_LOCAL_HOSTS:
         yield f"--hosts {hosts}", f"is over {MOST_LOCAL_HOSTS} on one machine: see --ray"
