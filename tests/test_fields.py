@@ -141,3 +141,11 @@ def test_every_misplaced_field_is_named():
     expected = r"(?s)inner/0 .* at index 0.*short .* only 1 axis.*two .* 2 positional"
     with pytest.raises(ValueError, match=expected):
         ensure_positional_axis_idx(tree, -2)
+
+
+def test_field_of_shapes_alone_is_told_the_way_that_works():
+    abstract = jax.eval_shape(lambda: cx.field(DATA[:, :, 0], X, C))
+    with pytest.raises(ValueError, match=r"inside jax\.eval_shape"):
+        ensure_positional_axis_idx(abstract, 0)
+    result = jax.eval_shape(lambda field: ensure_positional_axis_idx(field, 0), abstract)
+    assert result.dims == (None, "x", "c")

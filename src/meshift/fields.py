@@ -224,6 +224,10 @@ def _field(data: Any, axes: Sequence[cx.Coordinate]) -> cx.Field:
 
 def _layout(x: Any) -> tuple[Any, list[Any]]:
     """The mesh and the axes of each dimension, as far as known: under jit, only Explicit ones."""
+    if isinstance(x, jax.ShapeDtypeStruct):
+        raise LayoutError(
+            f"A Field holds the shape {x.shape} but no values. Call this inside jax.eval_shape."
+        )
     sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else None
     sharding = sharding or getattr(x, "sharding", None)
     if not isinstance(sharding, NamedSharding):
