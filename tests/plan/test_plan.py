@@ -197,6 +197,12 @@ def test_flax_variables_match_with_or_without_value(nnx, pattern):
         assert tree["kernel"].get_value().sharding.spec == P("fsdp")
 
 
+def test_mesh_may_have_an_axis_whose_name_is_no_text():
+    mesh = AbstractMesh((2, 2), ("fsdp", 7))
+    shardings = Plan({"w": P("fsdp", "tensor")}).shardings({"w": leaf(4, 4)}, mesh)
+    assert shardings["w"].shard_shape((4, 4)) == (2, 4)
+
+
 def test_equinox_modules_keep_their_functions():
     model = eqx.nn.MLP(8, 8, 8, 1, key=jax.random.key(0))
     shardings = Plan({"layers/*/weight": P("fsdp")}).shardings(model, make_mesh("fsdp=8"))

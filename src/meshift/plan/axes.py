@@ -15,16 +15,14 @@ def check_spelling(
     used: Collection[str], declared: Collection[str] | None, sizes: dict[str, int]
 ) -> None:
     """Raises if an axis about to be dropped is nearly the name of another."""
-    if declared is None:
-        others = [*sizes, *_USUAL]
-    else:
-        others = [axis for axis in sizes if axis not in declared]
+    names = [axis for axis in sizes if isinstance(axis, str)]  # JAX takes any hashable.
+    others = [*names, *_USUAL] if declared is None else [a for a in names if a not in declared]
     rows = []
     for axis in sorted(set(used) - set(sizes)):
         trusted = declared is None and axis in _USUAL
         if declared is None and "/" in axis:
             rows.append((f"the plan has {axis!r}", f"several axes are written {axis.split('/')}"))
-        elif near := _nearest(axis, [a for a in sizes if a not in used] if trusted else others):
+        elif near := _nearest(axis, [a for a in names if a not in used] if trusted else others):
             owner = "the mesh has" if near in sizes else "the usual name is"
             rows.append((f"the plan has {axis!r}", f"{owner} {near!r}"))
     if rows:

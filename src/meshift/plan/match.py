@@ -9,7 +9,7 @@ from meshift.errors import listing
 from meshift.notation import counted
 from meshift.plan.leaves import Leaf, dimensions_kept, parameters_of
 from meshift.plan.patterns import most_specific
-from meshift.plan.rules import Dim, Rule, trimmed
+from meshift.plan.rules import Dim, Rule, nesting, trimmed
 
 _MOST_HINTS = 20
 
@@ -111,7 +111,7 @@ def _nearest_path(rule: Rule, leaves: Sequence[Leaf]) -> str:
     if rule.names is not None and any(leaf.matches(rule.pattern) for leaf in leaves):
         return "it names dimensions, but its leaves are no coordax Fields"
     if rule.names is not None and not any(any(leaf.names) for leaf in leaves):
-        return f"rules do not nest; write one key, such as '{rule.pattern.text}/{rule.names[0]}'"
+        return nesting(rule.pattern.text, rule.names[0])
     text = rule.pattern.text.strip("/")
     depth = text.count("/") + 1
     paths = {}

@@ -87,7 +87,7 @@ def read_rule(pattern: Any, spec: Any) -> Rule:
             raise InputError("the names of dimensions are text")
         names = tuple(sorted(spec)) or None
         if nested := [name for name, entry in spec.items() if _is_nested(entry)]:
-            raise InputError(f"rules do not nest; write one key, such as '{pattern}/{nested[0]}'")
+            raise InputError(nesting(pattern, nested[0]))
         spec = [spec[name] for name in names or ()]
     elif isinstance(spec, PartitionSpec) and (spec.unreduced or spec.reduced):
         raise InputError("a plan has no reduced or unreduced axes")
@@ -101,6 +101,10 @@ def read_rule(pattern: Any, spec: Any) -> Rule:
     if twice := sorted({axis for axis in rule.axes if rule.axes.count(axis) > 1}):
         raise InputError(f"axis {twice[0]!r} is used twice; an axis shards one dimension")
     return rule
+
+
+def nesting(pattern: str, inner: str) -> str:
+    return f"rules do not nest; write one key, such as '{pattern}/{inner}'"
 
 
 def _is_nested(entry: Any) -> bool:
