@@ -72,6 +72,14 @@ def test_interpreted_kernels_join_a_ring(backend, tpu_tiles_of_128):
     check(arrays(1, (271, 271), (1, 1)), **options, backend=backend, interpret=True)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", CARDS)
+def test_interpreted_kernels_take_wide_heads_and_a_bias_of_one_number_a_shard(backend):
+    options = {"causal": True, "mesh": make_mesh("seq=2"), "spec": P(None, "seq")}
+    inputs = arrays(1, (2, 2), (1, 1), 128, bias=(0, 0, 1, 1))
+    check(inputs, **options, backend=backend, interpret=True)
+
+
 def error_of_reading_one_tile_too_far():
     index = gpu.index
     gpu.index = lambda sweep, name, shape, at: index(sweep, name, shape, at._replace(K=at.K + 1))
@@ -99,6 +107,7 @@ def test_auto_lowers_to_four_pallas_kernels(platform, dim, dtype, bias, ring):
     text = lowered(platform, inputs, ring, causal=True, **options)
     assert text.count(KERNEL[platform]) == 4
     assert ("collective_permute" in text) == (ring > 1)
+    assert "stablehlo.dot_general" not in text
 
 
 @pytest.mark.slow

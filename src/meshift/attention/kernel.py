@@ -184,10 +184,12 @@ def _backward(kernel: Passes, band: Band, saved: Any, d_out: Any) -> tuple[Any]:
 
 
 def _sum_last(x: Array) -> Array:
-    if x.shape[1] <= 128:
-        return x.sum(axis=3)
-    # On a CPU, jax 0.10 sums a batch of one 30 times as slowly as it takes this product.
-    return jnp.dot(x, varying(jnp.ones(x.shape[3], x.dtype), x), precision="highest")
+    def product(x: Array) -> Array:
+        # On a CPU, jax 0.10 sums a batch of one 30 times as slowly as it takes this product.
+        return jnp.dot(x, varying(jnp.ones(x.shape[3], x.dtype), x), precision="highest")
+
+    total = functools.partial(jnp.sum, axis=3)
+    return total(x) if x.shape[1] <= 128 else lax.platform_dependent(x, cpu=product, default=total)
 
 
 _attend.defvjp(_forward, _backward, symbolic_zeros=True)
