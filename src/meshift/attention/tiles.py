@@ -1,7 +1,7 @@
 """The maths of one tile of queries against one tile of keys, shared by every back end.
 
 Tiles are `[..., tokens, dim]`, and figures kept for each query are `[..., queries, 1]`. A Softmax
-may drop that last dimension, which a GPU's registers cannot hold.
+may drop that last dimension, which Mosaic GPU cannot lay out in registers.
 """
 
 from collections.abc import Callable
