@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 
@@ -29,6 +30,13 @@ def settings(on_orphaned: Callable[[], object]) -> dict[str, Any]:
     given = json.loads(pipe.readline() or sys.exit(1))
     threading.Thread(target=lambda: (pipe.read(), on_orphaned()), daemon=True).start()
     return dict(given)
+
+
+def is_frozen(child: subprocess.Popen[bytes]) -> bool:
+    """Whether a signal has stopped the child. Only Linux tells."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{child.pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+    return False
 
 
 def end(child: subprocess.Popen[bytes], *, group: bool = False, grace: float = 0.0) -> int:

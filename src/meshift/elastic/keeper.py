@@ -150,7 +150,9 @@ class Keeper:
             self._note_oom_kills()
             workers = dict(self._workers)
             self._link.send("beat", ended=[n for n, p in workers.items() if p.poll() is not None])
-            frozen = {n: frozen.get(n, 0) + beat for n, p in workers.items() if _is_frozen(p.pid)}
+            frozen = {
+                n: frozen.get(n, 0) + beat for n, p in workers.items() if children.is_frozen(p)
+            }
             for number, seconds in frozen.items():
                 if seconds > self._settings["timeout"]:
                     workers[number].kill()
@@ -166,12 +168,6 @@ def _count_oom_kills() -> int:
         words = Path("/proc/vmstat").read_text().split()
         return int(words[words.index("oom_kill") + 1])
     return 0
-
-
-def _is_frozen(pid: int) -> bool:
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
-    return False
 
 
 def _open_log(path: Path) -> IO[bytes]:

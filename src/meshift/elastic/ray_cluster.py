@@ -42,12 +42,18 @@ def eligible(nodes: Iterable[dict[str, Any]]) -> dict[str, dict[str, float]]:
     }
 
 
-def _keep(settings: dict[str, Any]) -> None:
-    """A task that lasts as long as its host. The keeper in turn ends if the task does."""
+def keep(settings: dict[str, Any]) -> None:
+    """A task that lasts as long as its host. The keeper in turn ends if the task does.
+
+    Nobody cancels it: Ray aborts the process that cancels a task just as that ends. A keeper ends
+    when the controller hangs up or turns it away, and one that is frozen is ended here.
+    """
     keeper = children.start("meshift.elastic.keeper", settings, process_group=0)
     try:
-        while keeper.poll() is None:
+        frozen = 0.0
+        while keeper.poll() is None and frozen < 2 * settings["timeout"]:
             time.sleep(0.1)
+            frozen = frozen + 0.1 if children.is_frozen(keeper) else 0.0
     finally:
         children.end(keeper, group=True, grace=2)
 
@@ -93,14 +99,14 @@ class RayCluster:
     def launch(self, settings: dict[str, Any]) -> None:
         node = self._vacant.pop(0)
         accelerators = self._nodes.get(node, {})
-        keep = ray.remote(_keep).options(
+        task = ray.remote(keep).options(
             num_cpus=0,
             num_gpus=accelerators.get("GPU", 0),
             resources={kind: n for kind, n in accelerators.items() if kind != "GPU"},
             max_retries=0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
         )
-        self._hosts[settings["host"]] = node, keep.remote(settings)
+        self._hosts[settings["host"]] = node, task.remote(settings)
         self._free_from[node] = math.inf
         self._launches[node] += 1
 
@@ -109,8 +115,7 @@ class RayCluster:
         return node in self._nodes and task not in self._ended
 
     def end(self, host: int, cause: str) -> None:
-        node, task = self._hosts.pop(host)
-        ray.cancel(task)
+        node, _ = self._hosts.pop(host)
         if cause in ("died", "silent") and self._launches[node] < _MOST_LAUNCHES:
             self._free_from[node] = time.monotonic() + _RELAUNCH_SECONDS
 
@@ -119,8 +124,6 @@ class RayCluster:
         self._follower.join(5)
         if tasks := [task for _, task in self._hosts.values()]:
             ray.wait(tasks, num_returns=len(tasks), timeout=10)
-        for host in list(self._hosts):
-            self.end(host, "notice")
         if self._owns_connection:
             ray.shutdown()
 
