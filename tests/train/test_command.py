@@ -32,14 +32,14 @@ HOOKS = "def note(event):\n    print(event['event'], file=open('heard.txt', 'a')
 
 @pytest.fixture(scope="module")
 def story(inputs, tmp_path_factory):
-    """Two hosts, of which one is idle in the end. Gives the folder and what was printed."""
+    """Two hosts share heads, then a ring, then one is idle. Gives the folder and the output."""
     pytest.importorskip("tensorboardX")
     folder = shutil.copytree(inputs, tmp_path_factory.mktemp("story") / "a b")
     (folder / "job.toml").write_text(CONFIG)
     (folder / "hooks.py").write_text(HOOKS)
     (folder / "own.toml").write_text(Plan({"mlp/up/weight": [None, "tensor"]}).dumps())
-    flags = "--config job.toml --steps 4 --data part0.jsonl part1.jsonl --remesh 2:fsdp=1"
-    flags += " --plan own.toml --tensorboard --callback hooks:note"
+    flags = "--config job.toml --steps 4 --data part0.jsonl part1.jsonl --remesh 1:seq=2"
+    flags += " --remesh 3:fsdp=1 --plan own.toml --tensorboard --callback hooks:note"
     return folder, meshift(folder, "train", *flags.split())
 
 
@@ -53,10 +53,11 @@ def test_losses_are_those_of_one_device(story, undisturbed):
     np.testing.assert_allclose(losses_of(story[0] / "run"), undisturbed, atol=1e-4)
 
 
-def test_steps_and_the_change_of_mesh_are_logged_and_printed(story):
+def test_steps_and_the_changes_of_mesh_are_logged_and_printed(story):
     run, printed = story[0] / "run", story[1]
-    assert [step["mesh"] for step in read_events(run, "step")] == ["tensor=2"] * 2 + ["fsdp=1"] * 2
-    assert "step 2: mesh tensor=2 -> fsdp=1 (planned): paused" in printed
+    meshes = [step["mesh"] for step in read_events(run, "step")]
+    assert meshes == ["tensor=2", "seq=2", "seq=2", "fsdp=1"]
+    assert "step 3: mesh seq=2 -> fsdp=1 (planned): paused" in printed
     assert f"step 3: loss {losses_of(run)[3]:.4f}  fsdp=1" in printed
     assert "tensor=2" in (run / "report.html").read_text()
 
@@ -86,7 +87,7 @@ def test_metrics_reach_the_callback_and_tensorboard(story):
     from tensorboardX.proto.event_pb2 import Event
 
     heard = (story[0] / "heard.txt").read_text().split()
-    assert [heard.count(kind) for kind in ("step", "remesh", "eval", "end")] == [4, 1, 1, 1]
+    assert [heard.count(kind) for kind in ("step", "remesh", "eval", "end")] == [4, 2, 1, 1]
     (file,) = (story[0] / "run/tensorboard").iterdir()
     data, plotted = file.read_bytes(), {}
     while data:
