@@ -21,6 +21,7 @@ def read(folder, text):
     [
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n\r\n"),
+        CLEAN.replace("\n", "\r"),
         "version = 1\n" + CLEAN.replace("weight-decay", "Weight_Decay"),
         CLEAN.replace("shuffle = false", "no-shuffle = true").replace("steps", "--steps"),
         CLEAN.replace('["a.txt"]', '"a.txt"').replace("12", '"12"'),

@@ -38,9 +38,9 @@ def read(path: str) -> dict[str, Any]:
 
 def _table(path: str) -> dict[str, Any]:
     try:
-        with open(os.path.expanduser(path), "rb") as file:
-            if len(raw := file.read(LARGEST_FILE + 1)) <= LARGEST_FILE:
-                return tomllib.loads(raw.decode("utf-8-sig"))
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            if len(text := file.read(LARGEST_FILE + 1)) <= LARGEST_FILE:
+                return tomllib.loads(text)
         cause = f"it is over {bytes_text(LARGEST_FILE)}. Name many data files by a glob"
     except OSError as error:
         cause = str(error.strerror)
