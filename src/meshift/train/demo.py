@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from meshift import elastic
+from meshift.elastic.folder import read_events
 from meshift.extras import needs
 from meshift.models import open_model
 from meshift.models.load import WEIGHTS, stored_names
@@ -21,6 +22,7 @@ from meshift.train.record import Event
 from meshift.train.step import Rows
 
 STEP_SECONDS = 0.4
+_LAST_STEPS, _LAST_STEP_SECONDS = 30, 3.0
 _END = "<|endoftext|>"
 _CONFIG = {
     "model_type": "gpt2",
@@ -85,9 +87,17 @@ class PacedJob(Job):
 
     def batch(self, at: int, mesh: Mesh) -> Rows:
         if before := self._asked.get((at - 1, mesh)):
-            time.sleep(max(0, before + STEP_SECONDS - time.monotonic()))
+            time.sleep(max(0, before + self.step_seconds(at) - time.monotonic()))
         self._asked[at, mesh] = time.monotonic()
         return super().batch(at, mesh)
+
+    def step_seconds(self, at: int) -> float:
+        """The last steps linger until the new host is in: a busy machine is slow to start it."""
+        if at >= (self.settings.steps or 0) - _LAST_STEPS:
+            reasons = (event.get("reason") for event in read_events(Path(self.settings.out)))
+            if "host_joined" not in reasons:
+                return _LAST_STEP_SECONDS
+        return STEP_SECONDS
 
 
 class Mishaps:
