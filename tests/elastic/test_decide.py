@@ -73,6 +73,28 @@ def test_resumed_job_is_on_the_mesh_planned_for_its_step():
     assert decide.in_effect("fsdp=6", planned, 4) == ("fsdp=4", planned[1:])
 
 
+@pytest.mark.parametrize(
+    ("earlier", "mesh", "until"),
+    [
+        ([], "a=1", -1),
+        ([(0, "a=1"), (5, "a=1")], "a=1", -1),
+        ([(0, "a=1")], "b=1", 9),
+        ([(0, None)], "b=1", 9),
+        ([(0, "a=1")], None, -1),
+        ([(0, "a=1"), (5, "b=1"), (7, "b=1")], "b=1", 5),
+        ([(0, "a=1"), (5, "b=1")], "a=1", 9),
+        ([(0, "a=1"), (3, "b=1"), (5, "a=1")], "a=1", 5),
+        ([(0, "a=1"), (5, "refused=1")], "a=1", -1),
+    ],
+)
+def test_another_mesh_on_resume_overrules_the_changes_before_it(earlier, mesh, until):
+    events = []
+    for step, given_mesh in earlier:
+        events.append({"event": "start", "step": step, "mesh": given_mesh})
+        events += [] if given_mesh == "refused=1" else [{"event": "world"}]
+    assert decide.overruled_until(mesh, events, 9) == until
+
+
 def test_missed_multiple_is_due_at_the_next_boundary():
     assert [decide.is_due(step, 5, 10) for step in (9, 10, 13)] == [False, True, True]
     assert not decide.is_due(99, 0, 0) and not decide.is_due(99, 0, None)

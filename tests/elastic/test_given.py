@@ -25,7 +25,7 @@ def _three_jobs(out):
 
     first = run(tiny.paced(0), steps=4, mesh="fsdp=4", remesh={1: "fsdp=2"}, checkpoint_every=2)
     again = run(tiny.paced(0), steps=4)
-    resumed = run(tiny.paced(0), steps=5, mesh="tensor=1", resume=True)
+    resumed = run(tiny.paced(0), steps=5, mesh="tensor=1", remesh={1: "fsdp=2"}, resume=True)
     failing = tiny.troubled("raise", 7 if jax.process_index() else -1)
     return first, again, resumed, run(failing, steps=9, mesh="fsdp=2,tensor=2", resume=True)
 
@@ -44,6 +44,10 @@ def test_idle_host_takes_part_in_checkpoints_resume_and_finish(world):
     np.testing.assert_allclose(first[2]["value"], tiny.expected(5)[1]["up"], atol=1e-5)
     assert list(first[2]["losses"]) == ["4"]
     assert_checkpoint_is_right(out, 4)
+
+
+def test_mesh_given_on_resume_wins_over_a_change_that_is_past(world):
+    assert [resumed["mesh"] for _, _, resumed, _ in world[1]] == ["tensor=1"] * 2
 
 
 def test_every_process_hears_of_a_refusal_or_failure(world):

@@ -103,7 +103,8 @@ def run(
         checkpoint_every: Steps between checkpoints; by default, ten minutes' worth. One more is
             saved at the end. With 0, only a job that stops or waits saves one.
         keep_checkpoints: How many checkpoints to keep.
-        resume: Goes on from the newest checkpoint in `out`, on any hosts and mesh.
+        resume: Goes on from the newest checkpoint in `out`, on any hosts and mesh. The last
+            `remesh` that is past names the mesh, unless `mesh` differs from what the run had.
         identity: What must not change on `resume`, as JSON values by name, such as the seed, the
             batch size and a hash of the data.
         ray: The address of a Ray cluster, whose nodes are then the hosts.

@@ -1,13 +1,14 @@
 """Takes a job through its generations. Shrinking, growing and resuming are one path."""
 
 import asyncio
+import dataclasses
 import pickle
 from collections.abc import Callable
 from typing import Any
 
 from meshift.elastic import causes, decide, forming
 from meshift.elastic.course import Course
-from meshift.elastic.folder import Folder
+from meshift.elastic.folder import Folder, read_events
 from meshift.elastic.job import Options, Result, Stopped, TrainingError
 from meshift.elastic.link import Message
 from meshift.elastic.pause import Pause
@@ -35,7 +36,9 @@ class Controller:
         self.snapshots = Snapshots(options, log, kept=roster.elastic)
         self.checkpoints = Checkpoints(options, folder, log)
         self.reached = self.checkpoints.last or 0
-        self.course = Course(options, self.reached, log)
+        until = decide.overruled_until(options.mesh, read_events(folder.path), self.reached)
+        remesh = tuple(change for change in options.remesh if change[0] > until)
+        self.course = Course(dataclasses.replace(options, remesh=remesh), self.reached, log)
         self.losses: dict[int, float] = {}
         self.members: tuple[int, ...] = ()
         self.stopping = ""

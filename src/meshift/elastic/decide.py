@@ -1,8 +1,8 @@
 """The controller's decisions, as pure functions."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
 from meshift.elastic.snapshot import Snapshot
 from meshift.errors import LayoutError, listing
@@ -80,6 +80,25 @@ def in_effect(
     changes = list(planned)
     past = [mesh for at, mesh in changes if at <= step]
     return (past[-1] if past else first), [change for change in changes if change[0] > step]
+
+
+def overruled_until(mesh: str | None, events: Iterable[Mapping[str, Any]], step: int) -> int:
+    """The step at which the run, now at `step`, was resumed with `mesh` in place of another, or -1.
+
+    Changes planned up to that step yield to `mesh`, in later resumes too.
+    """
+    until = -1
+    start: Mapping[str, Any] = {}
+    for event in events:
+        if event["event"] == "start":
+            start = event
+        # A start that was refused has no world, and does not count.
+        elif event["event"] == "world":
+            if start.get("mesh", mesh) != mesh:
+                until = step
+            elif until >= 0:
+                until = min(until, start["step"])
+    return until if mesh else -1
 
 
 def check_sizes(meshes: Iterable[str], devices: int) -> None:

@@ -109,6 +109,7 @@ class Session:
         fields = {
             "steps": options.steps,
             "hosts": options.hosts,
+            "mesh": options.mesh,
             "resumed": not self._folder.is_new,
         }
         self.log("start", version=VERSION, step=step, **fields)
