@@ -71,6 +71,8 @@ def test_resumed_job_is_on_the_mesh_planned_for_its_step():
     planned = [(4, "fsdp=4"), (8, "fsdp=2")]
     assert decide.in_effect("fsdp=6", planned, 3) == ("fsdp=6", planned)
     assert decide.in_effect("fsdp=6", planned, 4) == ("fsdp=4", planned[1:])
+    assert decide.in_effect("fsdp=6", planned, 4, since=3) == ("fsdp=4", planned[1:])
+    assert decide.in_effect("fsdp=6", planned, 4, since=4) == ("fsdp=6", planned[1:])
 
 
 @pytest.mark.parametrize(

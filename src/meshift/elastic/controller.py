@@ -1,7 +1,6 @@
 """Takes a job through its generations. Shrinking, growing and resuming are one path."""
 
 import asyncio
-import dataclasses
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -37,8 +36,7 @@ class Controller:
         self.checkpoints = Checkpoints(options, folder, log)
         self.reached = self.checkpoints.last or 0
         until = decide.overruled_until(options.mesh, read_events(folder.path), self.reached)
-        remesh = tuple(change for change in options.remesh if change[0] > until)
-        self.course = Course(dataclasses.replace(options, remesh=remesh), self.reached, log)
+        self.course = Course(options, self.reached, log, overruled_until=until)
         self.losses: dict[int, float] = {}
         self.members: tuple[int, ...] = ()
         self.stopping = ""

@@ -22,9 +22,13 @@ class Course:
         planned: The changes still to come.
     """
 
-    def __init__(self, options: Options, step: int, log: Callable[..., object]) -> None:
+    def __init__(
+        self, options: Options, step: int, log: Callable[..., object], *, overruled_until: int = -1
+    ) -> None:
         self._options, self._log, self.meshes = options, log, Meshes(log)
-        self.wanted, self.planned = decide.in_effect(options.mesh, options.remesh, step)
+        self.wanted, self.planned = decide.in_effect(
+            options.mesh, options.remesh, step, since=overruled_until
+        )
         self.current = ""
 
     def named(self) -> list[str]:

@@ -74,11 +74,11 @@ def candidates(wanted: str, current: str, devices: int, *, grow: bool) -> Iterat
 
 
 def in_effect(
-    first: str | None, planned: Iterable[tuple[int, str]], step: int
+    first: str | None, planned: Iterable[tuple[int, str]], step: int, *, since: int = -1
 ) -> tuple[str | None, list[tuple[int, str]]]:
-    """The mesh that the plan gives `step`, and the changes after it."""
+    """The mesh of `step` for a job that was on `first` at `since`, and the changes after it."""
     changes = list(planned)
-    past = [mesh for at, mesh in changes if at <= step]
+    past = [mesh for at, mesh in changes if since < at <= step]
     return (past[-1] if past else first), [change for change in changes if change[0] > step]
 
 
