@@ -7,7 +7,7 @@ from typing import Any
 
 from meshift.elastic import causes, decide, forming
 from meshift.elastic.course import Course
-from meshift.elastic.folder import Folder, read_events
+from meshift.elastic.folder import Folder
 from meshift.elastic.job import Options, Result, Stopped, TrainingError
 from meshift.elastic.link import Message
 from meshift.elastic.pause import Pause
@@ -35,7 +35,7 @@ class Controller:
         self.snapshots = Snapshots(options, log, kept=roster.elastic)
         self.checkpoints = Checkpoints(options, folder, log)
         self.reached = self.checkpoints.last or 0
-        until = decide.overruled_until(options.mesh, read_events(folder.path), self.reached)
+        until = decide.overruled_until(options.mesh, folder.past, self.reached)
         self.course = Course(options, self.reached, log, overruled_until=until)
         self.losses: dict[int, float] = {}
         self.members: tuple[int, ...] = ()

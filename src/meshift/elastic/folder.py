@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import json
 import math
 import os
@@ -93,6 +94,11 @@ class Folder:
         if not resume:
             _write(path / RUN, {"identity": identity})
         (path / LOGS).mkdir(exist_ok=True)
+
+    @functools.cached_property
+    def past(self) -> list[dict[str, Any]]:
+        """The events of earlier starts, without their steps. Ask before logging this start."""
+        return [event for event in read_events(self.path) if event["event"] != "step"]
 
     def log(self, event: str, **fields: Any) -> dict[str, Any]:
         """Appends an event. On a full disk, lines wait in memory for the next attempt."""

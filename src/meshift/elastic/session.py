@@ -12,7 +12,7 @@ from typing import Any
 
 from meshift.elastic import causes
 from meshift.elastic.controller import Controller
-from meshift.elastic.folder import VERSION, Folder, read_events
+from meshift.elastic.folder import VERSION, Folder
 from meshift.elastic.job import Options, Result, Stopped, tidy_mesh
 from meshift.elastic.link import Message, next_item
 from meshift.elastic.roster import Roster
@@ -56,7 +56,7 @@ class Session:
 
     def first_host(self) -> int:
         """The first number that no host of this run has had."""
-        events = read_events(self._folder.path)
+        events = self._folder.past
         return 1 + max((e["host"] for e in events if e["event"] == "host_up"), default=-1)
 
     def run(self, roster: Roster, on_event: Callable[[Message], object] | None) -> Result:
