@@ -133,8 +133,10 @@ class Judge:
                 self._announce(self.copied[self.term])
                 lacking = self._lacking(self._announced)
                 if self._announced.part is Part.CHANGING:
-                    bases = (x for x in self.bases.values() if x.serial < self._announced.serial)
-                    self._base = max(bases, key=lambda base: base.serial)
+                    bases = [x for x in self.bases.values() if x.serial < self._announced.serial]
+                    # A job that shrinks back to its earlier hosts may still have their copy.
+                    sound = [x for x in bases if self._is_whole(x) and not self._lacking(x)]
+                    self._base = max(sound or bases, key=lambda base: base.serial)
                     lacking += self._lacking(self._base)
                 self.check(not lacking, Rule.ANNOUNCED_COPIES_EXIST, f"Hosts {lacking} lack them.")
             case events.WorldFormed(step=step):

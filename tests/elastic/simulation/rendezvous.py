@@ -361,6 +361,7 @@ class Rendezvous(Run):
         judge.check(not self._up(), Rule.JOB_STOPS, "It does not.")
         steps = [event.step + 1 for event in self.published if isinstance(event, events.Step)]
         saved, last = max(self.disk.saved, default=0), [0, *steps][-1]
+        calm = calm and not self.is_done  # The end of a script is judged as that.
         judge.check(not calm or saved >= last, Rule.NOTICE_COSTS_NO_STEP, f"{saved} of {last}.")
         lacking = set(range(1, max(steps, default=0))).difference(steps)
         judge.check(not lacking, Rule.LOG_HAS_EVERY_STEP, f"It lacks those before {lacking}.")

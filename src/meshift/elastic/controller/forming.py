@@ -127,15 +127,13 @@ class Forming:
 
     def _pass_over_unchecked(self) -> None:
         """A recovery cannot be checked from a snapshot whose next step never got its input."""
-        newest = self.snapshots.best()
-        if newest and self.checkpointing.lacks(newest.step) and newest is not self.snapshots.pinned:
-            earlier = self.snapshots.best(before=newest.step)
-            if (
-                earlier
-                and self.checkpointing.inputs.of(earlier.step)
-                and not self.checkpointing.inputs.of(newest.step)
-            ):
-                self.snapshots.forget(newest)
+        newest, inputs = self.snapshots.best(), self.checkpointing.inputs
+        if not newest or newest is self.snapshots.pinned or inputs.of(newest.step):
+            return
+        earlier = self.snapshots.best(before=newest.step)
+        # One that is older than the checkpoint would not be used.
+        if earlier and earlier.step >= (self.checkpointing.last or 0) and inputs.of(earlier.step):
+            self.snapshots.forget(newest)
 
     async def _recall(self, world: World, origin: messages.Origin) -> None:
         expected, state = self.checkpointing.inputs.of(world.step), self.state
