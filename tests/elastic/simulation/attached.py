@@ -8,11 +8,11 @@ import math
 import pickle
 
 from meshift.checkpoint.chunks import TRACKED
-from meshift.elastic.controller.timer import ignore_errors
 from meshift.elastic.job import UNBOUNDED, TrainingError
 from meshift.elastic.keeper.keeper import Call
 from meshift.elastic.protocol import messages
 from meshift.elastic.protocol.failure import Cause, Failed, Failure, failure_of
+from meshift.elastic.protocol.futures import ignore_errors
 from meshift.elastic.protocol.messages import BEGINS_STEP, COMMITS, LEAVES_LOOP, Stop, UserCode
 from meshift.runs.events import Digest, StepInput
 from meshift.transfer.layout import Layout

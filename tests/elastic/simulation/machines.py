@@ -6,10 +6,10 @@ import functools
 
 from meshift.checkpoint.arrays import Written
 from meshift.elastic.controller.decide import devices_of
-from meshift.elastic.controller.timer import ignore_errors
 from meshift.elastic.keeper.keeper import Keeper
 from meshift.elastic.protocol import messages
 from meshift.elastic.protocol.failure import Cause, Failed, Failure
+from meshift.elastic.protocol.futures import ignore_errors
 from meshift.elastic.protocol.link import Peer
 from meshift.elastic.protocol.snapshot import Part, ShardedState
 from meshift.errors import PeerError

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from meshift.elastic.controller.controller import Controller
 from meshift.elastic.controller.state import Context
-from meshift.elastic.controller.timer import ignore_errors
 from meshift.elastic.election.candidate import Candidate
 from meshift.elastic.election.site import Reach, TermOver
 from meshift.elastic.launch.rendezvous import RendezvousCluster
+from meshift.elastic.protocol.futures import ignore_errors
 from meshift.errors import MeshiftError
 from meshift.runs import events
 from meshift.runs.files import still_running

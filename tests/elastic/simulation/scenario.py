@@ -11,11 +11,12 @@ from meshift.elastic.controller.controller import Controller
 from meshift.elastic.controller.decide import MOST_CRASHES
 from meshift.elastic.controller.roster import HostPhase
 from meshift.elastic.controller.state import Context
-from meshift.elastic.controller.timer import Deadlines, ignore_errors
+from meshift.elastic.controller.timer import Deadlines
 from meshift.elastic.election.fixed_term import FixedTerm
 from meshift.elastic.job import UNBOUNDED, Options
 from meshift.elastic.protocol import messages
 from meshift.elastic.protocol.failure import Cause, Failure
+from meshift.elastic.protocol.futures import ignore_errors
 from meshift.elastic.protocol.link import Peer
 from meshift.errors import MeshiftError
 from meshift.runs import events

@@ -15,9 +15,9 @@ from meshift.elastic.controller.roster import Roster
 from meshift.elastic.controller.snapshots import Snapshots
 from meshift.elastic.controller.state import Context
 from meshift.elastic.controller.stored_snapshot import StoredSnapshot
-from meshift.elastic.controller.timer import ignore_errors
 from meshift.elastic.protocol import messages
 from meshift.elastic.protocol.failure import Cause, Failed, Failure
+from meshift.elastic.protocol.futures import ignore_errors
 from meshift.elastic.protocol.snapshot import Holding, Part
 from meshift.runs.events import CheckpointSaved
 from meshift.runs.files import CHECKPOINTS

@@ -11,6 +11,7 @@ from meshift.elastic.controller.state import Context
 from meshift.elastic.controller.world import World
 from meshift.elastic.protocol import messages
 from meshift.elastic.protocol.failure import Cause, Failed, Failure
+from meshift.elastic.protocol.futures import shielded
 from meshift.elastic.protocol.messages import MOST_STEPS, CompiledStep, Depth
 from meshift.elastic.protocol.snapshot import ShardedState
 from meshift.errors import LayoutError
@@ -154,7 +155,7 @@ class MeshCatalog:
             self._compiling = {k: task for k, task in self._compiling.items() if not task.done()}
             if (world.generation, mesh) not in self._compiling:
                 self._compiling[world.generation, mesh] = world.spawn(compile_(), vital=False)
-            await asyncio.shield(self._compiling[world.generation, mesh])
+            await shielded(self._compiling[world.generation, mesh])
         self._compiled[key] = step = self._compiled.pop(key)
         if len(self._compiled) > MOST_STEPS:
             del self._compiled[next(iter(self._compiled))]

@@ -1,6 +1,5 @@
 """Changes of mesh within one world: preparing those that are asked for, and the move."""
 
-import asyncio
 import itertools
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from meshift.elastic.controller.state import Context
 from meshift.elastic.controller.world import World
 from meshift.elastic.protocol import messages
 from meshift.elastic.protocol.failure import Failed
+from meshift.elastic.protocol.futures import shielded
 from meshift.elastic.protocol.messages import Stop
 from meshift.errors import LayoutError
 from meshift.runs.events import (
@@ -40,7 +40,7 @@ class MeshRequests:
                 decide.check_sizes([mesh], sum(world.devices))
                 self.check_waking([mesh])
                 await self.schedule.catalog.check(world, [mesh])
-                await asyncio.shield(self.schedule.catalog.ready(world, mesh))
+                await shielded(self.schedule.catalog.ready(world, mesh))
             except (LayoutError, Failed) as error:
                 if isinstance(error, Failed) and error.failure.cause not in decide.REFUSALS:
                     raise
@@ -70,7 +70,7 @@ async def move_state(
 ) -> Remesh:
     pause = Pause(context.clock, Reason.PLANNED, world.mesh, world.step, waited)
     mesh = choice.sharded.mesh
-    await asyncio.shield(schedule.catalog.ready(world, mesh, idle=True))
+    await shielded(schedule.catalog.ready(world, mesh, idle=True))
     pause.spent("compile_s")
     seconds, held = context.deadlines.moving(choice.sharded.bytes_on_devices), world.holds_state
     world.holds_state, world.stop = False, Stop.BETWEEN_STEPS

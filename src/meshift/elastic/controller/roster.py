@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 from meshift.elastic.controller.state import Context
-from meshift.elastic.controller.timer import ignore_errors
 from meshift.elastic.job import Stopped, TrainingError
 from meshift.elastic.protocol import messages
 from meshift.elastic.protocol.callbacks import do_nothing
 from meshift.elastic.protocol.failure import Cause, Failed, Failure
+from meshift.elastic.protocol.futures import ignore_errors, shielded
 from meshift.elastic.protocol.link import Peer
 from meshift.elastic.protocol.messages import Envelope, Message, Request, WorkerExit
 from meshift.notation import counted
@@ -212,11 +212,11 @@ class Roster:
     async def worker(self, host: Host) -> Worker:
         """The host's standby, or a second one if that has failed or died in waiting."""
         with contextlib.suppress(Failed):
-            if not (worker := await asyncio.shield(self.standby(host))).ended:
+            if not (worker := await shielded(self.standby(host))).ended:
                 return worker
             await self.retire(worker)
         host.standby = None
-        return await asyncio.shield(self.standby(host))
+        return await shielded(self.standby(host))
 
     async def _start_worker(self, host: Host, number: int | None = None) -> Worker:
         worker = Worker(host, next(self._context.serials) if number is None else number)

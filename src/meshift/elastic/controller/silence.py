@@ -4,8 +4,8 @@ import asyncio
 
 from meshift.elastic.controller.roster import Host, Roster
 from meshift.elastic.controller.state import Context
-from meshift.elastic.controller.timer import ignore_errors
 from meshift.elastic.protocol import messages
+from meshift.elastic.protocol.futures import ignore_errors
 from meshift.runs.events import Departure
 
 _WITNESSES = 3

@@ -13,12 +13,12 @@ from meshift.elastic.controller.roster import Roster, Worker, hosts_text
 from meshift.elastic.controller.snapshot_interval import SnapshotInterval
 from meshift.elastic.controller.state import Context
 from meshift.elastic.controller.stored_snapshot import StoredSnapshot, complete, found_in
-from meshift.elastic.controller.timer import ignore_errors
 from meshift.elastic.controller.world import World
 from meshift.elastic.job import TrainingError
 from meshift.elastic.protocol import messages
 from meshift.elastic.protocol.dispersal import Dispersal
 from meshift.elastic.protocol.failure import Cause, Failed, Failure
+from meshift.elastic.protocol.futures import ignore_errors
 from meshift.elastic.protocol.snapshot import (
     FROZEN_SLOTS,
     SLOTS,

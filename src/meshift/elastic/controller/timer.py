@@ -8,6 +8,7 @@ from typing import TypeVar
 from meshift.elastic.protocol.callbacks import never
 from meshift.elastic.protocol.clock import Clock
 from meshift.elastic.protocol.failure import Cause, Failed, Failure
+from meshift.elastic.protocol.futures import ignore_errors
 
 T = TypeVar("T")
 
@@ -90,9 +91,3 @@ class Timer:
         finally:
             future.cancel()
         raise Failed(Failure(Cause.STUCK, f"{what} within {seconds:g} s"))
-
-
-def ignore_errors(future: "asyncio.Future[T]") -> "asyncio.Future[T]":
-    """Keeps asyncio from logging its failure, which nobody may be left to ask for."""
-    future.add_done_callback(lambda done: done.cancelled() or done.exception())
-    return future

@@ -9,10 +9,10 @@ from meshift.elastic.controller.decide import devices_of
 from meshift.elastic.controller.divergence import find_divergence
 from meshift.elastic.controller.roster import Host, Worker, hosts_text
 from meshift.elastic.controller.state import Context
-from meshift.elastic.controller.timer import ignore_errors
 from meshift.elastic.protocol import messages
 from meshift.elastic.protocol.callbacks import do_nothing, never
 from meshift.elastic.protocol.failure import Cause, Failed, Failure
+from meshift.elastic.protocol.futures import ignore_errors, shielded
 from meshift.elastic.protocol.messages import Message, Request, Stop, UserCode
 
 T = TypeVar("T")
@@ -142,7 +142,7 @@ class World:
         answer = worker.host.call(request, worker.number)
         answer.add_done_callback(ended)
         # Giving up on the call must not hide a fault that comes a moment later.
-        return ignore_errors(asyncio.shield(answer))
+        return ignore_errors(shielded(answer))
 
     def note(self, failure: Failure) -> None:
         if failure.cause in (Cause.DEVICE, Cause.BACKEND) and failure.host is not None:

@@ -7,13 +7,13 @@ import asyncio
 import functools
 from collections.abc import Callable
 
-from meshift.elastic.controller.timer import ignore_errors
 from meshift.elastic.election.leader_term import LastWord, LeaderTerm
 from meshift.elastic.election.site import Reach, Site
 from meshift.elastic.job import Result, Stopped, TrainingError
 from meshift.elastic.keeper.keeper import Keeper
 from meshift.elastic.protocol import messages
 from meshift.elastic.protocol.clock import Clock
+from meshift.elastic.protocol.futures import ignore_errors
 from meshift.elastic.protocol.link import Link
 from meshift.errors import InputError
 from meshift.runs.events import Outcome

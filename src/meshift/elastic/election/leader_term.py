@@ -9,13 +9,13 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 
 from meshift.elastic.controller.controller import Controller
-from meshift.elastic.controller.timer import ignore_errors
 from meshift.elastic.election.site import Reach, Site, TermOver
 from meshift.elastic.election.succession import Succession, WonTerm
 from meshift.elastic.job import Result, Stopped
 from meshift.elastic.keeper.keeper import Keeper
 from meshift.elastic.protocol import messages
 from meshift.elastic.protocol.clock import Clock
+from meshift.elastic.protocol.futures import ignore_errors, shielded
 from meshift.elastic.protocol.link import Link
 from meshift.errors import InputError, MeshiftError
 from meshift.runs.events import Outcome
@@ -136,6 +136,6 @@ class LeaderTerm:
             with contextlib.suppress(OSError):
                 write = functools.partial(terms.renew, self._renewed())
                 self._writing = ignore_errors(clock.in_thread(write))
-                await asyncio.shield(self._writing)
+                await shielded(self._writing)
                 look = functools.partial(terms.has_successor, self.number)
                 self._term.has_successor = await clock.in_thread(look)

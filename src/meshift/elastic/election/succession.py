@@ -14,12 +14,12 @@ from meshift.elastic.controller.pause import Pause
 from meshift.elastic.controller.roster import Host, HostPhase, Roster
 from meshift.elastic.controller.snapshots import Snapshots
 from meshift.elastic.controller.state import Context, JobState
-from meshift.elastic.controller.timer import ignore_errors
 from meshift.elastic.election.site import Leader, Reach, Site, TermOver
 from meshift.elastic.keeper.keeper import Keeper
 from meshift.elastic.protocol import messages
 from meshift.elastic.protocol.callbacks import do_nothing
 from meshift.elastic.protocol.failure import Cause, Failed, Failure
+from meshift.elastic.protocol.futures import ignore_errors
 from meshift.elastic.protocol.link import Peer
 from meshift.errors import InputError, listing
 from meshift.notation import counted

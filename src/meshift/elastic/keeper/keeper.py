@@ -12,6 +12,7 @@ from meshift.checkpoint.arrays import Written
 from meshift.elastic.protocol import messages
 from meshift.elastic.protocol.clock import Clock
 from meshift.elastic.protocol.failure import Cause, Failed, Failure
+from meshift.elastic.protocol.futures import shielded
 from meshift.elastic.protocol.link import Link, Peer
 from meshift.elastic.protocol.messages import Busy, Envelope, Message, Request, UserCode, WorkerExit
 from meshift.elastic.protocol.snapshot import ShardKey, Snapshot
@@ -261,7 +262,7 @@ class Keeper:
             process = self._machine.start_worker(job := self._own_job or request)
             peer = Peer(process.link, pass_on, ended, self._worker_gone())
             self._workers[number] = _Worker(process, peer, peer.call(job))
-        return await asyncio.shield(self._workers[number].prepared)
+        return await shielded(self._workers[number].prepared)
 
     def _worker_gone(self) -> Failure:
         return Failure(Cause.CRASH, f"The worker of host {self.hello.host} ended")
