@@ -33,7 +33,8 @@ Activation = Annotated[str, pydantic.AfterValidator(_known_activation)]
 FAMILIES: dict[str, type["Architecture"]] = {}
 
 
-class Architecture(pydantic.BaseModel, abc.ABC, frozen=True):
+# A host that joins imports every family, and validates none.
+class Architecture(pydantic.BaseModel, abc.ABC, frozen=True, defer_build=True):
     """The part of a `config.json` that decides what a model computes.
 
     Fields have the file's names as aliases, and the defaults that transformers gives them.
