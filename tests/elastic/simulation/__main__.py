@@ -61,7 +61,8 @@ def main():
         raise SystemExit(bool(run.judge.violations))
     faults, kinds, scripts = (collections.Counter() for _ in range(3))
     sizes, failed, seconds = [], 0, 0.0
-    with multiprocessing.get_context("fork").Pool(given.processes) as pool:
+    # Runs leave tasks behind, which would slow a process that lasted.
+    with multiprocessing.get_context("fork").Pool(given.processes, maxtasksperchild=100) as pool:
         # No run has no faults unless it fails, so these seeds are enough.
         seeds = range(given.seed, given.seed + given.faults)
         for seed, found in zip(itertools.count(given.seed), pool.imap(outcome, seeds)):

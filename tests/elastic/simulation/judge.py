@@ -105,7 +105,7 @@ class Judge:
             return
         if snapshot is self._base and self._announced:
             later = (one for one in self.bases.values() if one.serial > snapshot.serial)
-            sound = [one for one in later if self._is_whole(one) and not self._lacking(one)]
+            sound = [one for one in later if self._replaces(one, snapshot)]
             is_spare = sound or not self._is_whole(snapshot)
             self.check(is_spare, Rule.FROZEN_PART_OUTLIVES_THE_NEXT, "It is dropped too soon.")
             self._base = sound[-1] if sound else snapshot
@@ -114,9 +114,13 @@ class Judge:
             # A leader may have died between the last copy of a later one and its event.
             held = (one for host in self._hosts.values() for one, _ in host.slots.values())
             later = (x for x in held if x.serial > snapshot.serial and x.part is snapshot.part)
-            needed = not any(self._is_whole(one) and not self._lacking(one) for one in later)
+            needed = not any(self._replaces(one, snapshot) for one in later)
         complaint = f"Snapshot {snapshot.step} is dropped before a later one is whole."
         self.check(not needed, Rule.SNAPSHOT_OUTLIVES_THE_NEXT, complaint)
+
+    def _replaces(self, later, snapshot):
+        """A host that was given up and came back has forgotten both."""
+        return self._is_whole(later) and {*self._lacking(later)} <= {*self._lacking(snapshot)}
 
     def log(self, event):
         if self.is_over:
@@ -127,6 +131,7 @@ class Judge:
             case events.Start():
                 self._announced, self._next = None, None
                 self.bases.clear()
+                self.found_damaged.clear()
             case events.SnapshotTaken(step=step) if self._next is not None and step > self._next:
                 pass  # Its copies came after the job had gone back past it.
             case events.SnapshotTaken():

@@ -405,6 +405,8 @@ class Worker:
         return self._hold(request.mesh, held.snapshot.step, next(iter(got.values()), None))
 
     async def _Reshard(self, request):
+        if self._storing:
+            await asyncio.wait([self._storing])
         self.rests_at, has_state = None, self.rank < self._active()
         states = await self.world.meet("reshard", self.count, self.state if has_state else None)
         return self._hold(request.mesh, request.step, next(x for x in states if x is not None))

@@ -156,7 +156,7 @@ def test_snapshot_that_is_lost_while_a_world_forms_fails_no_check_of_the_input(k
 
     async def losing(forming, world, **named):
         if world.generation in (1, 2):
-            forming.snapshots.forget(forming.snapshots.best())
+            forming.snapshots._stored.remove(forming.snapshots.best())
         return await choose(forming, world, **named)
 
     monkeypatch.setattr(Forming, "_choose_mesh", losing)

@@ -189,9 +189,10 @@ class Checkpointing:
     async def _write(self, stored: StoredSnapshot, stall_s: float, only_finite: bool) -> None:
         context, step, started = self._context, stored.step, self._context.clock.now()
         try:
-            while self._snapshots.is_whole(stored):
+            while whole := self._snapshots.whole_like(stored):
+                self._snapshots.pinned = whole
                 try:
-                    await self._attempt(stored, only_finite)
+                    await self._attempt(whole, only_finite)
                     break
                 except Failed as error:
                     if self._snapshots.forget_damaged(error.failure):

@@ -72,6 +72,7 @@ class Forming:
         if source is Source.SNAPSHOT:
             cost["bytes_in_rank_order"] = world.bytes_in_rank_order.get(world.mesh, crossed)
         world.holds_state = True
+        self.snapshots.forget_passed_over(world.step)
         self.checkpointing.inputs.go_back(world.step, source)
         if context.options.scripted:
             pause.spent("move_s")
@@ -133,7 +134,7 @@ class Forming:
         earlier = self.snapshots.best(before=newest.step)
         # One that is older than the checkpoint would not be used.
         if earlier and earlier.step >= (self.checkpointing.last or 0) and inputs.of(earlier.step):
-            self.snapshots.forget(newest)
+            newest.is_passed_over = True
 
     async def _recall(self, world: World, origin: messages.Origin) -> None:
         expected, state = self.checkpointing.inputs.of(world.step), self.state

@@ -9,7 +9,7 @@ from meshift.elastic.controller.state import Context, JobPhase, JobState
 from meshift.elastic.controller.term import Term
 from meshift.elastic.job import TrainingError
 from meshift.elastic.protocol.failure import Cause, Failed, Failure
-from meshift.runs.events import Reason, Waiting
+from meshift.runs.events import Reason, Source, Waiting
 
 
 def least_hosts(context: Context, roster: Roster, state: JobState) -> int:
@@ -45,6 +45,9 @@ async def gather(
     """Waits for enough hosts to train, for as long as it takes, and saves the state first."""
     state.phase, told = JobPhase.GATHERING, None
     await securing.before_world()
+    if state.members and checkpointing.newest().source is not Source.SNAPSHOT:
+        # A leader that was frozen finds its hosts gone. They may have the state, and a new leader.
+        await term.look_for_successor()
     while True:
         for host in roster.having(HostPhase.LEAVING):
             host.costs_steps |= checkpointing.newest().step < state.reached

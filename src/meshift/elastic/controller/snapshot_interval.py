@@ -39,12 +39,7 @@ class SnapshotInterval:
         ran = sum(max(0.0, b.time - a.time) for a, b in pairs if not isinstance(b, Start))
         self._clock, self._began, self.step_s = clock, clock.now() - ran, 0.0
         self.failures = sum(isinstance(e, HostLost) and e.cause in _UNPLANNED for e in past)
-        # The first snapshot in each slot also pays for new pages.
         self._costs: collections.deque[float] = collections.deque(maxlen=3)
-
-    @property
-    def knows_cost(self) -> bool:
-        return bool(self._costs)
 
     def paid(self, cost_s: float) -> None:
         self._costs.append(cost_s)

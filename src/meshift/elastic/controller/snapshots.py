@@ -55,7 +55,9 @@ class Snapshots:
         self.pinned_frozen: StoredSnapshot | None = None
         self.paused, self.trouble = False, ""
         self._stored: list[StoredSnapshot] = []
-        self._used_slots: set[int] = set()
+        # For each slot in use, the mesh and hosts that its memory is laid out for.
+        self._used_slots: dict[int, tuple[str, frozenset[int]] | None] = {}
+        self._has_new_pages = False
         self._copying: asyncio.Future[None] | None = None
         self._arriving: asyncio.Future[bool] | None = None
         self._keeps_one = False
@@ -81,7 +83,7 @@ class Snapshots:
         """Takes over what hosts hold from earlier leaders, up to the step that the log has."""
         for stored in found_in(held, reached):
             self._stored.append(stored)
-            self._used_slots.add(stored.holding.snapshot.slot)
+            self._used_slots[stored.holding.snapshot.slot] = None
             self._has_had_one = True
 
     def forget_damaged(self, failure: Failure) -> bool:
@@ -89,11 +91,19 @@ class Snapshots:
         self._stored = [s for s in self._stored if s.holding.snapshot.serial != failure.damaged]
         return failure.damaged is not None
 
-    def forget(self, stored: StoredSnapshot) -> None:
-        self._stored.remove(stored)
+    def forget_passed_over(self, step: int) -> None:
+        """A world has the state before this step, so only a snapshot of that step still serves."""
+        self._stored = [s for s in self._stored if s.step == step or not s.is_passed_over]
+        for stored in self._stored:
+            stored.is_passed_over = False
 
     def is_whole(self, stored: StoredSnapshot) -> bool:
         return stored in self._whole()
+
+    def whole_like(self, stored: StoredSnapshot) -> StoredSnapshot | None:
+        """The snapshot if it is whole, or else the copy of it that later hosts have."""
+        same = [one for one in self._whole() if one.step == stored.step]
+        return stored if stored in same else next(iter(same), None)
 
     def _whole(
         self, hosts: Collection[int] | None = None, *, frozen: bool = False
@@ -107,7 +117,7 @@ class Snapshots:
         bases = [stored for stored in whole if stored.part is Part.FROZEN]
         parts = (Part.ALL, Part.CHANGING) if bases else (Part.ALL,)
         others = (stored for stored in whole if stored.part in parts)
-        return bases if frozen else sorted(others, key=lambda stored: -stored.step)
+        return bases if frozen else sorted(others, key=lambda s: (s.is_passed_over, -s.step))
 
     def _needed_slots(self) -> set[int]:
         """A snapshot stays until a later one has all its copies."""
@@ -293,7 +303,9 @@ class Snapshots:
         overwrites = self._keeps_one and part is not Part.FROZEN and not self.pinned
         slot = min(set(slots) - (set() if overwrites else self._needed_slots()))
         self._stored = [stored for stored in self._stored if stored.holding.snapshot.slot != slot]
-        self._used_slots.add(slot)
+        laid_out_for = (sharded.mesh, frozenset(world.numbers))
+        self._has_new_pages = self._used_slots.get(slot) != laid_out_for
+        self._used_slots[slot] = laid_out_for
         members = (tuple(world.devices), dispersal, part)
         return Snapshot(next(self._context.serials), step, slot, sharded, *members)
 
@@ -352,7 +364,8 @@ class Snapshots:
         if last.part is Part.FROZEN:
             return  # The rest was safe already, and has had its event.
         dispersal = last.holding.snapshot.dispersal
-        if not sources[last] or not self.interval.knows_cost:
+        # New pages cost several times the copy. With that for a guide, the next would come late.
+        if not sources[last] and not (self._has_new_pages and dispersal.can_lose):
             # The next one will not have the frozen leaves.
             cost_s = stall_s + cpu_s * (world.platform == "cpu" or _COPYING_BESIDE_ACCELERATORS)
             self.interval.paid(cost_s * (sizes[-1] + 1) / (sum(sizes) + 1))
@@ -373,7 +386,7 @@ class Snapshots:
         )
         self._has_had_one = True
         usual = range(1 if self._keeps_one else USUAL_SLOTS)
-        self.free(self._used_slots.difference(usual, self._needed_slots()))
+        self.free(self._used_slots.keys() - {*usual, *self._needed_slots()})
 
     def release(self, stored: StoredSnapshot) -> None:
         """A job that keeps no snapshots gives back the memory of one that is now on disk."""
@@ -389,6 +402,8 @@ class Snapshots:
         self._stored = [
             stored for stored in self._stored if stored.holding.snapshot.slot not in slots
         ]
-        self._used_slots.difference_update(slots)
+        self._used_slots = {
+            slot: one for slot, one in self._used_slots.items() if slot not in slots
+        }
         for host, slot in itertools.product(self._roster.keepers(), slots):
             self._roster.hosts[host].call(messages.FreeSlot(slot))

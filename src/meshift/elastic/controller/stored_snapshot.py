@@ -16,10 +16,14 @@ from meshift.elastic.protocol.snapshot import (
 
 @dataclass(eq=False)
 class StoredSnapshot:
-    """A snapshot of which every host stored its own shards. Once `copied`, so are the pieces."""
+    """A snapshot of which every host stored its own shards. Once `copied`, so are the pieces.
+
+    One that `is_passed_over` serves only if no other is whole.
+    """
 
     holding: Holding
     copied: bool = False
+    is_passed_over: bool = False
 
     @property
     def step(self) -> int:

@@ -39,6 +39,9 @@ class Term(Protocol):
     def should_yield(self, too_few: bool) -> bool: ...
     async def step_down(self) -> None: ...
 
+    async def look_for_successor(self) -> None:
+        """Returns only if the store shows no later term, or cannot be asked."""
+
     async def confirm(self) -> None:
         """Returns only if the job is still this leader's to end."""
 

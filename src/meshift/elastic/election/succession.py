@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -311,6 +312,13 @@ class Succession:
             timeout = self._context.options.host_timeout
             await self._context.timer.within(timeout, self._term.leader.confirm(), "")
         raise TermOver
+
+    async def look_for_successor(self) -> None:
+        look = functools.partial(self._term.site.terms.has_successor, self._term.number)
+        timer, timeout = self._context.timer, self._context.options.host_timeout
+        with contextlib.suppress(OSError, Failed):
+            if await timer.within(timeout, self._context.clock.in_thread(look), ""):
+                raise TermOver
 
     async def confirm(self) -> None:
         if not await self._term.leader.confirm():
