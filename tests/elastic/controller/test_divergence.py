@@ -9,7 +9,7 @@ from meshift.elastic.controller.divergence import find_divergence
 from meshift.elastic.job import UNBOUNDED
 from meshift.elastic.keeper.activity import Activity
 from meshift.elastic.keeper.snapshot_memory import nameless_file
-from meshift.elastic.protocol.messages import BEGINS_STEP
+from meshift.elastic.protocol.messages import BEGINS_STEP, LEAVES_LOOP
 
 STEPS = st.lists(st.lists(st.sampled_from(["f#1", "f#2", "g#1"]), max_size=3), min_size=1)
 
@@ -78,3 +78,10 @@ def test_call_is_named_though_the_others_have_ended_without_any():
 def test_same_call_from_two_lines_is_no_parting():
     first, other = (tally([(0, "f#1", line)]) for line in ("a.py:1", "a.py:2"))
     assert not find_divergence({0: first, 1: other}, at_rest=True)
+
+
+def test_call_that_holds_a_host_up_is_named_before_the_loop_that_the_others_then_leave():
+    start = [(7, BEGINS_STEP, "a.py:1")]
+    others = tally([*start, (7, BEGINS_STEP, "a.py:5"), (7, LEAVES_LOOP, "a.py:5")])
+    found = find_divergence({0: tally([*start, (7, "sample#1", "a.py:3")]), 1: others, 2: others})
+    assert "a.py:3 called sample on host 0, and not on hosts 1, 2" in found.message

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -286,3 +287,55 @@ def test_host_that_costs_more_than_it_adds_is_let_go(real_times, who, stopped, m
     _, of = fleet(script, hosts=3, min_hosts=min_hosts, **real_times)
     assert len(of(events.WorldFormed)[-1].hosts) == left and "stands still" in warnings(of)
     assert not any(change.steps_lost for change in of(events.Remesh))
+
+
+def test_save_goes_on_from_the_new_hosts_copy_once_the_first_is_no_longer_whole():
+    async def script(run):
+        checkpointing, snapshots = run.controller.checkpointing, run.controller.snapshots
+        first, *_ = up(run)
+        await snapshots.settle()
+        stored, snapshots.every = snapshots.best(), 10**6
+        for machine in (first, up(run)[1]):
+            machine.die()
+            await asyncio.sleep(30)
+        assert not snapshots.is_whole(stored) and checkpointing.lacks(stored.step)
+        await checkpointing.save(stored)
+        assert run.disk.saved == {stored.step}
+
+    fleet(script, Run, hosts=4, snapshot_every=5, checkpoint_every=0)
+
+
+def test_first_snapshots_which_fill_new_pages_do_not_put_off_the_next(monkeypatch):
+    store, warm = Worker._store, set()
+
+    async def slow_at_first(worker, snapshot, *rest):
+        if (slot := (worker.machine, snapshot.slot)) not in warm:
+            warm.add(slot)
+            await asyncio.sleep(8)
+        return await store(worker, snapshot, *rest)
+
+    monkeypatch.setattr(Worker, "_store", slow_at_first)
+    _, of = fleet(lambda _: asyncio.sleep(40), Run, hosts=3)
+    steps = [one.step for one in of(events.SnapshotTaken)]
+    assert len(steps) > 4 and max(b - a for a, b in itertools.pairwise(steps)) <= 9
+
+
+@pytest.mark.parametrize("into_the_write", [0.5, 1.0, 1.5, 2.0, 2.5])
+def test_checkpoint_that_ends_during_the_next_snapshot_leaves_it_its_frozen_leaves(
+    monkeypatch, into_the_write
+):
+    slowed(monkeypatch, Worker, "_store", 1)
+
+    async def script(run):
+        run.start()
+        run.disk.freezes = True
+        while not run.disk.partial:
+            await asyncio.sleep(0.05)
+        await asyncio.sleep(into_the_write)
+        for machine in up(run):
+            machine.give_notice()
+        await asyncio.wait([run.job])
+        assert max(run.disk.saved) == run.judge.furthest
+
+    options = DEFAULTS | {"hosts": 3, "snapshot_every": 0, "checkpoint_every": 5}
+    assert not play(0, script, **options).judge.violations

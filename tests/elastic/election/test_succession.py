@@ -4,12 +4,13 @@ import asyncio
 import itertools
 
 import msgspec
+import pytest
 
 from meshift.runs import events
 from tests.elastic.controller.test_situations import story as any_story
 from tests.elastic.controller.test_situations import warnings
 from tests.elastic.simulation.machines import NEVER, TIMEOUT
-from tests.elastic.simulation.rendezvous import Rendezvous
+from tests.elastic.simulation.rendezvous import Rendezvous, Site
 
 
 def story(*acts, **options):
@@ -120,3 +121,23 @@ def test_checkpoints_come_when_due_although_the_leader_keeps_changing():
     times = [of(events.Start)[0].time, *(saved.time for saved in of(events.CheckpointSaved))]
     assert len(of(events.Leader)) == 9 and len(times) == 5
     assert all(95 < after - before < 120 for before, after in itertools.pairwise(times))
+
+
+def test_leader_that_thaws_before_its_successor_has_the_log_does_not_go_back_to_the_start():
+    def freeze(run):
+        run.traps["open"] = TIMEOUT / 2
+        frozen, usual = leader(run), Site.trap
+
+        def trap(site, place):
+            if seconds := usual(site, place):
+                frozen.process.thaw()
+            return seconds
+
+        frozen.process.freeze(NEVER)
+        monkeypatch.setattr(Site, "trap", trap)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        of = story(freeze, hosts=4, checkpoint_every=0)
+    assert len(of(events.Leader)) == 2
+    assert [one.source for one in of(events.WorldFormed)][:2] == ["init", "snapshot"]
+    assert "goes back" not in warnings(of)

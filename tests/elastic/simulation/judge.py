@@ -108,7 +108,8 @@ class Judge:
             sound = [one for one in later if self._replaces(one, snapshot)]
             is_spare = sound or not self._is_whole(snapshot)
             self.check(is_spare, Rule.FROZEN_PART_OUTLIVES_THE_NEXT, "It is dropped too soon.")
-            self._base = sound[-1] if sound else snapshot
+            # Of one that its owner's death cut short, the controller may not know that it is whole.
+            self._base = sound[-1] if sound and self._is_whole(snapshot) else snapshot
         needed = snapshot is self._announced and self._is_whole(snapshot)
         if needed and self.term:
             # A leader may have died between the last copy of a later one and its event.

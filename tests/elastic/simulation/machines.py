@@ -118,6 +118,9 @@ class Machine:
 
     async def _reach(self, host, keepers):
         peer = self if host == self.number else self._at(keepers[host])
+        if peer is not self and peer.process.still_until < now() + TIMEOUT:
+            while peer.process.is_still and not peer.is_dead:
+                await sleep(max(0.001, min(TIMEOUT, peer.process.still_until - now())))
         if peer is not self and not (peer.is_reachable() and self.is_reachable()):
             await sleep(3 * TIMEOUT)
             raise PeerError(f"Host {host} is silent.")

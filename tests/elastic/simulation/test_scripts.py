@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from meshift.elastic.controller.forming import Forming
+from meshift.elastic.controller.input_records import InputRecords
 from meshift.elastic.protocol import messages
 from meshift.runs import events
 from tests.elastic.simulation.judge import Judge
@@ -164,3 +165,21 @@ def test_snapshot_that_is_lost_while_a_world_forms_fails_no_check_of_the_input(k
     of = story(kind, Script((Loop(20),)), {7: crash, 15: crash}, snapshot_every=3)
     assert [one.step for one in of(events.WorldFormed)] == [0, 3, 9]
     assert of(events.End)[-1].status is events.Outcome.FINISHED
+
+
+def test_unchecked_snapshot_serves_after_all_if_the_one_before_is_damaged(kind, monkeypatch):
+    def damage_and_kill(run):
+        for machine in run.cluster.machines.values():
+            for snapshot, _ in machine.slots.values():
+                if snapshot.step == 4:
+                    machine.rotten |= {(snapshot.serial, one) for one in snapshot.hosts}
+        kill(run)
+
+    monkeypatch.setattr(
+        InputRecords,
+        "of",
+        lambda _, step: events.StepInput(step=step, program=1) if step < 8 else None,
+    )
+    monkeypatch.setattr(Judge, "steps_unchecked", lambda *_: None)
+    of = story(kind, Script((Loop(14),)), {10: damage_and_kill}, checkpoint_every=0)
+    assert [one.step for one in of(events.WorldFormed)] == [0, 8]

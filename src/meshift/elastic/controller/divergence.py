@@ -46,10 +46,14 @@ def find_divergence(tallies: Mapping[int, Tally], *, at_rest: bool = False) -> F
         fewer = (one for one in alike if totals[one][call.what] < totals[maker][call.what])
         return [host for one in fewer for host in alike[one]]
 
+    soonest = min(call.last_turn for call, _ in found)
+
     def blame(pair: tuple[Counted, Tally]) -> tuple[object, ...]:
         """The earliest; then one that the others never made, that few made, or the first host."""
         call, lacking = pair[0], lacking_hosts(*pair)
-        kind = (call.what != LEAVES_LOOP, call.what in (BEGINS_STEP, COMMITS))
+        # A host that is stuck in a call of its own leaves no loop either.
+        is_break = call.what == LEAVES_LOOP and call.last_turn <= soonest
+        kind = (not is_break, call.what in (BEGINS_STEP, COMMITS, LEAVES_LOOP))
         return call.first_step, kind, call.count, -len(lacking), next(iter(tallies)) in lacking
 
     call, maker = min(found, key=blame)

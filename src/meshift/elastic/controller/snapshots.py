@@ -62,7 +62,7 @@ class Snapshots:
         self._arriving: asyncio.Future[bool] | None = None
         self._keeps_one = False
         self._may_copy, self._has_had_one = asyncio.Event(), False
-        self._begun_step, self._due_time = 0, math.inf
+        self._begun_step, self._last_taken_step, self._due_time = 0, 0, math.inf
 
     def best(
         self, hosts: Collection[int] | None = None, before: float = math.inf
@@ -201,6 +201,7 @@ class Snapshots:
         """
         context, started = self._context, self._context.clock.now()
         await self.settle()
+        self._last_taken_step = world.step
         self._arriving, self._keeps_one = None, self._one_is_enough(world, sharded)
         # The job has gone back past these, which new frozen leaves would make whole again.
         self._stored = [
@@ -391,8 +392,8 @@ class Snapshots:
     def release(self, stored: StoredSnapshot) -> None:
         """A job that keeps no snapshots gives back the memory of one that is now on disk."""
         if self.every == 0 and stored in self._stored and not stored.copied:
-            # A later one that waits to be written needs the frozen leaves too.
-            is_last = all(
+            # A later one, which is being taken or waits to be written, needs the frozen leaves too.
+            is_last = self._last_taken_step <= stored.step and all(
                 one.step <= stored.step or one.part is Part.FROZEN for one in self._stored
             )
             frozen = (s for s in self._stored if s.part is Part.FROZEN and is_last and not s.copied)
