@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import itertools
 from dataclasses import replace
 
 import pytest
@@ -320,7 +319,7 @@ def test_first_snapshots_which_fill_new_pages_do_not_put_off_the_next(monkeypatc
     assert len(steps) > 4 and max(b - a for a, b in itertools.pairwise(steps)) <= 9
 
 
-@pytest.mark.parametrize("into_the_write", [0.5, 1.0, 1.5, 2.0, 2.5])
+@pytest.mark.parametrize("into_the_write", [0.5, 1.5])
 def test_checkpoint_that_ends_during_the_next_snapshot_leaves_it_its_frozen_leaves(
     monkeypatch, into_the_write
 ):

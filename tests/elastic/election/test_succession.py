@@ -124,6 +124,9 @@ def test_checkpoints_come_when_due_although_the_leader_keeps_changing():
 
 
 def test_leader_that_thaws_before_its_successor_has_the_log_does_not_go_back_to_the_start():
+    def refuse(record):
+        raise OSError("Slow down")
+
     def freeze(run):
         run.traps["open"] = TIMEOUT / 2
         frozen, usual = leader(run), Site.trap
@@ -135,6 +138,8 @@ def test_leader_that_thaws_before_its_successor_has_the_log_does_not_go_back_to_
 
         frozen.process.freeze(NEVER)
         monkeypatch.setattr(Site, "trap", trap)
+        # Or its next heartbeat might tell it in time.
+        monkeypatch.setattr(run.leader.site.terms, "renew", refuse)
 
     with pytest.MonkeyPatch.context() as monkeypatch:
         of = story(freeze, hosts=4, checkpoint_every=0)
