@@ -4,8 +4,10 @@ Traffic is not encrypted: the secret keeps strangers from joining, not from list
 """
 
 import contextlib
+import errno
 import hmac
 import json
+import os
 import secrets
 import socket
 import struct
@@ -88,6 +90,14 @@ class Channel:
     def send_buffers(self, buffers: Iterable[Any]) -> None:
         """Sends the bytes of contiguous buffers."""
         self._drain(buffers, self.socket.sendmsg)
+
+    def send_file(self, file: int, start: int, stop: int) -> None:
+        """Sends a range of a file without a copy. It must not change until the peer has it."""
+        with self._blame():
+            while start < stop:
+                if not (count := os.sendfile(self.socket.fileno(), file, start, stop - start)):
+                    raise OSError(errno.ENODATA, "the file that was being sent is too short")
+                start += count
 
     def receive_buffers(self, buffers: Iterable[Any]) -> None:
         """Fills contiguous buffers."""

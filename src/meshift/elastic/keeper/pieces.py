@@ -20,6 +20,9 @@ from meshift.transfer import wire
 # Shorter sends cost more for each byte.
 _BYTES_A_SEND = 1 << 18
 
+_Checksum = Callable[[int, Any], bytes]
+_Holders = list[tuple[wire.Channel, _Checksum]]
+
 
 @functools.cache
 def _coder(needed: int, pieces: int) -> Any:
@@ -29,21 +32,13 @@ def _coder(needed: int, pieces: int) -> Any:
     return ECDriver(k=needed, m=pieces - needed, ec_type="isa_l_rs_cauchy")
 
 
-def _encode(share: Share, stripe: memoryview) -> Sequence[bytes | memoryview]:
-    if share.is_coded:
-        blocks: list[bytes] = _coder(share.needed, len(share.holders)).encode(bytes(stripe))
-        return blocks
-    size = share.block_bytes
-    return [stripe[at : at + size] for at in range(0, len(stripe), size)]
-
-
 def _decode(share: Share, blocks: list[memoryview]) -> Sequence[bytes | memoryview]:
     if share.is_coded:
         return [_coder(share.needed, len(share.holders)).decode(list(map(bytes, blocks)))]
     return blocks
 
 
-def _checksums(serial: int, owner: int, holder: int) -> Callable[[int, Any], bytes]:
+def _checksums(serial: int, owner: int, holder: int) -> _Checksum:
     """Seeded with a block's place, so a sound block of another snapshot or stripe fails too."""
     seed = xxhash.xxh32_intdigest(struct.pack("!3q", serial, owner, holder)) << 32
     return lambda stripe, block: xxhash.xxh3_64_digest(block, seed + stripe)
@@ -58,20 +53,39 @@ def disperse(store: SnapshotMemory, snapshot: Snapshot, reach: Reach) -> float:
         channels = [stack.enter_context(reach(holder)) for holder in share.holders]
         for channel in channels:
             send_request(channel, PutPiece(snapshot.slot, snapshot.serial, owner))
-        data, size = store.own_bytes(snapshot), share.stripe_bytes
+        data = store.own_bytes(snapshot)
         checksums = [_checksums(snapshot.serial, owner, holder) for holder in share.holders]
         for channel in channels:
             if refusal := channel.receive():
                 raise PeerError(f"There is no room for a piece on {channel.peer}: {refusal}")
-        at_once = max(1, _BYTES_A_SEND // share.block_bytes)
-        for first in range(0, share.stripes, at_once):
-            stripes = range(first, min(first + at_once, share.stripes))
-            coded = [_encode(share, data[n * size : (n + 1) * size]) for n in stripes]
-            for at, (channel, checksum) in enumerate(zip(channels, checksums, strict=True)):
-                blocks = zip(stripes, (each[at] for each in coded), strict=True)
-                channel.send_buffers([x for n, one in blocks for x in (one, checksum(n, one))])
+        holders = list(zip(channels, checksums, strict=True))
+        if share.is_coded:
+            _send_coded(share, data, holders)
+        else:
+            _send_plain(share, data, store.own_file(snapshot), holders)
         holders_s: float = sum(channel.receive() for channel in channels)
     return holders_s + time.thread_time() - started
+
+
+def _send_coded(share: Share, data: memoryview, holders: _Holders) -> None:
+    coder, size = _coder(share.needed, len(holders)), share.stripe_bytes
+    at_once = max(1, _BYTES_A_SEND // share.block_bytes)
+    for first in range(0, share.stripes, at_once):
+        stripes = range(first, min(first + at_once, share.stripes))
+        coded = [coder.encode(bytes(data[n * size : (n + 1) * size])) for n in stripes]
+        for at, (channel, checksum) in enumerate(holders):
+            blocks = zip(stripes, (each[at] for each in coded), strict=True)
+            channel.send_buffers([x for n, one in blocks for x in (one, checksum(n, one))])
+
+
+def _send_plain(share: Share, data: memoryview, file: int, holders: _Holders) -> None:
+    """`data` is a view of `file`, whose pages go to the network as they are."""
+    for stripe in range(share.stripes):
+        for at, (channel, checksum) in enumerate(holders):
+            start = stripe * share.stripe_bytes + at * share.block_bytes
+            digest = checksum(stripe, data[start : start + share.block_bytes])
+            channel.send_file(file, start, start + share.block_bytes)
+            channel.send_buffers([digest])
 
 
 def receive(
@@ -110,6 +124,7 @@ class ShareReader:
         self._share, self._holders = holding.snapshot.shares[owner], holding.holders(owner)
         self._channels: dict[int, wire.Channel] = {}
         self._buffer, self._stripes = bytearray(), range(0)
+        self._records: dict[int, bytearray] = {}
 
     def read(self, start: int, stop: int) -> memoryview:
         """Good until the next call. Small shards in a row cost one read of their stripe."""
@@ -159,8 +174,11 @@ class ShareReader:
     def _checked(self, holder: int, stripes: range) -> Iterator[memoryview | None]:
         size = self._share.record_bytes
         checksum = _checksums(self._snapshot.serial, self._owner, holder)
-        self._channels[holder].receive_buffers([records := bytearray(len(stripes) * size)])
+        if len(self._records.get(holder, b"")) < len(stripes) * size:
+            self._records[holder] = bytearray(len(stripes) * size)
+        records = memoryview(self._records[holder])[: len(stripes) * size]
+        self._channels[holder].receive_buffers([records])
         for at, stripe in enumerate(stripes):
-            record = memoryview(records)[at * size : (at + 1) * size]
+            record = records[at * size : (at + 1) * size]
             block = record[:-CHECKSUM_BYTES]
             yield block if checksum(stripe, block) == record[-CHECKSUM_BYTES:] else None

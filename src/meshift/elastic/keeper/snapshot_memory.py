@@ -65,7 +65,7 @@ class SnapshotMemory:
 
     def write_own(self, snapshot: Snapshot, shard: Callable[[int, int], np.ndarray]) -> None:
         """Stores `shard(leaf, number)` for each of the host's own."""
-        file, segment = self.files[2 * snapshot.slot + _OWN], snapshot.segment(self.host)
+        file, segment = self.own_file(snapshot), snapshot.segment(self.host)
         self._allocate(file, segment.size)
         for key, offset in segment.offsets.items():
             # Not through a mapping, which would count towards the worker's memory.
@@ -74,10 +74,13 @@ class SnapshotMemory:
                 count = os.pwrite(file, rest, offset)
                 rest, offset = rest[count:], offset + count
 
+    def own_file(self, snapshot: Snapshot) -> int:
+        return self.files[2 * snapshot.slot + _OWN]
+
     def room(self, snapshot: Snapshot) -> Shards:
         """Views to fill with the host's own shards."""
         segment = snapshot.segment(self.host)
-        self._allocate(self.files[2 * snapshot.slot + _OWN], segment.size)
+        self._allocate(self.own_file(snapshot), segment.size)
         return self.shards(snapshot, segment.offsets)
 
     def unmap(self) -> None:
@@ -88,7 +91,7 @@ class SnapshotMemory:
         """Views of some of the host's own shards."""
         views, segment = {}, snapshot.segment(self.host)
         if keys := set(wanted) & segment.offsets.keys():
-            memory = self._map(self.files[2 * snapshot.slot + _OWN], segment.size)
+            memory = self._map(self.own_file(snapshot), segment.size)
         for at, shard in keys:
             leaf = snapshot.sharded.leaves[at]
             shape = boxes.extents(snapshot.own[at].box(leaf.shape, shard))
@@ -96,8 +99,7 @@ class SnapshotMemory:
         return views
 
     def own_bytes(self, snapshot: Snapshot) -> memoryview:
-        size = snapshot.segment(self.host).size
-        return self._map(self.files[2 * snapshot.slot + _OWN], size)
+        return self._map(self.own_file(snapshot), snapshot.segment(self.host).size)
 
     def piece(self, snapshot: Snapshot, owner: int) -> memoryview:
         """The host's piece of another's share, to fill or to read."""
