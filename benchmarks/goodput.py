@@ -2,9 +2,9 @@
 
     python benchmarks/goodput.py --torchft-python VENV/bin/python
 
-Each system lives through the same trace, which is laid out in its own undisturbed steps. As it
-ends, its result goes to OUT/SYSTEM.json. The tables and OUT/goodput.svg take in every result there
-that is of the same job, so `--systems restart` runs one again. docs/benchmarks.md has the method.
+For each seed, every system lives through the same trace, laid out in its own undisturbed steps. Its
+result goes to OUT/seed-N/SYSTEM.json. The table and OUT/goodput.svg take in every result there that
+is of the same job, so `--systems restart` runs one again. docs/benchmarks.md has the method.
 """
 
 import argparse
@@ -23,7 +23,6 @@ import traceback
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -31,6 +30,7 @@ from benchmarks.elastic.goodput.plot import draw
 from benchmarks.elastic.goodput.score import WASTE, History, quiet_seconds, score
 from benchmarks.elastic.goodput.systems import FEWEST_QUIET_STEPS, SYSTEMS
 from benchmarks.elastic.goodput.trace import FIRST_HOSTS, SIZES, make_trace
+from meshift.data.encoder import load_encoder
 
 TERMS = ("model", "batch", "seq", "seed", "events", "gap", "notice_seconds")
 
@@ -48,7 +48,7 @@ def arguments():
     add("--data", type=Path, help="a text file; by default, the pages of the manual")
     add("--batch", type=int, default=12)
     add("--seq", type=int, default=32)
-    add("--seed", type=int, default=0, help="of the trace")
+    add("--seed", type=int, nargs="+", default=[0, 1, 2], help="of each trace")
     add("--events", type=int, default=12, help="changes of hosts")
     add("--gap", type=float, default=20.0, help="the mean steps between two changes")
     add("--notice-seconds", type=float, default=30.0, help="from a notice until the host is killed")
@@ -92,8 +92,8 @@ def make_job(given, folder):
         pages = sorted(Path(__file__).parents[1].glob("docs/*.md"))
         job.data = folder / "text.txt"
         job.data.write_bytes(b"".join(page.read_bytes() for page in pages))
-    tokenizer = Tokenizer.from_file(str(Path(job.model, "tokenizer.json")))
-    ids = np.array(tokenizer.encode(job.data.read_text(encoding="utf-8")).ids, "i4")
+    encoder = load_encoder(Path(job.model, "tokenizer.json").read_bytes(), end_of_text=0)
+    ids = np.array(encoder.encode([job.data.read_text(encoding="utf-8")])[0], "i4")
     if len(ids) <= job.seq:
         sys.exit(f"--data {job.data} has {len(ids)} tokens. Give more than --seq {job.seq}.")
     np.save(job.tokens, ids[: len(ids) - len(ids) % (job.seq + 1)].reshape(-1, job.seq + 1))
@@ -167,65 +167,75 @@ def read_results(out, terms, trace):
             print(f"{file} is left out, since it is of another job: {result['terms']}")
             continue
         timed = speeds(trace, result, history := History.of(**result["history"]))
-        results[name] = result | {"timed": timed, "pace": means(timed), "history": history}
+        scored = score(trace, result["times"], pace := means(timed), history)
+        results[name] = result | {"timed": timed, "pace": pace, "history": history}
+        results[name] |= {"trace": trace, "score": scored}
     return results
 
 
-def print_table(trace, results, scores):
+def print_table(runs):
+    """`runs` has each system's results by seed. Rows give the mean over its seeds."""
+
     def row(label, cells):
         print(f"| {label} |", *(f"{cell} |" for cell in cells))
 
-    def middle(result, hosts):
-        begin, *_, end = result["times"]
-        steps = [s for s in result["history"].steps if s.hosts == hosts and begin < s.end < end]
-        return f"{statistics.median(s.end - s.begin for s in steps):.3g}" if steps else ""
+    def mean_row(label, figure, form):
+        found = ([figure(one) for one in each.values()] for each in runs.values())
+        known = ([one for one in each if one is not None] for each in found)
+        row(label, (form.format(statistics.mean(each)) if each else "" for each in known))
 
-    found, scored = results.values(), scores.values()
     print()
-    row("", scores)
-    print("|---" * (1 + len(scores)) + "|")
-    row("**goodput**", (f"**{one.goodput:.1%}**" for one in scored))
+    row("", runs)
+    print("|---" * (1 + len(runs)) + "|")
+    mean_row("**goodput**", lambda one: one["score"].goodput, "**{:.1%}**")
+    for seed in sorted({seed for each in runs.values() for seed in each}):
+        cells = (f"{x[seed]['score'].goodput:.1%}" if seed in x else "" for x in runs.values())
+        row(f"goodput with seed {seed}", cells)
     for part, label in WASTE.items():
-        row(label, (f"{one.waste[part] / one.possible:z.1%}" for one in scored))
-    row("steps possible", (f"{one.possible:.1f}" for one in scored))
-    row("steps kept, as a plain count", (f"{one.counted:.1f}" for one in scored))
-    for n in sizes_of(trace):
-        row(f"undisturbed step on {n} hosts, s", (f"{one['pace'][n]:.3g}" for one in found))
-        row("steps timed for that", (len(one["timed"][n]) for one in found))
-        row("median step in the trace, s", (middle(one, n) for one in found))
-    row("minutes that the benchmark took", (f"{one['took'] / 60:.1f}" for one in found))
+        mean_row(
+            label, lambda x, part=part: x["score"].waste[part] / x["score"].possible, "{:z.1%}"
+        )
+    mean_row("steps possible", lambda one: one["score"].possible, "{:.1f}")
+    mean_row("steps kept, as a plain count", lambda one: one["score"].counted, "{:.1f}")
+    for n in SIZES:
+        mean_row(f"undisturbed step on {n} hosts, s", lambda x, n=n: x["pace"].get(n), "{:.3g}")
+        mean_row("steps timed for that", lambda x, n=n: len(x["timed"].get(n, ())), "{:.0f}")
+    mean_row("minutes that a run took", lambda one: one["took"] / 60, "{:.1f}")
     print()
-    if ours := results.get("meshift"):
-        before = means(ours["undisturbed"])
-        goodput = score(trace, ours["times"], before, ours["history"]).goodput
+
+
+def print_remarks(name, seed, result):
+    if name == "meshift":
+        before = means(result["undisturbed"])
+        goodput = score(result["trace"], result["times"], before, result["history"]).goodput
         listed = ", ".join(f"{seconds:.3g}" for seconds in before.values())
-        print(f"- meshift, against the run before ({listed} s a step): {goodput:.1%}")
-    for name, result in results.items():
-        if name != "meshift" and "meshift" in scores:
-            ratio = (1 - scores["meshift"].goodput) / (1 - scores[name].goodput)
-            print(f"- meshift's waste is {ratio:.2f} of that of {name}.")
-        for setting, value in result["tuning"].items():
-            print(f"- {name}, {setting}: {value}")
-        if doubts := result["doubts"]:
-            print(f"- {name} IS IN DOUBT: {'; '.join(doubts[:5])}")
+        print(f"- {name}, seed {seed}, against the run before ({listed} s a step): {goodput:.1%}")
+    for setting, value in result["tuning"].items():
+        print(f"- {name}, seed {seed}, {setting}: {value}")
+    if doubts := result["doubts"]:
+        print(f"- {name}, seed {seed}, IS IN DOUBT: {'; '.join(doubts[:5])}")
 
 
-def report(given, trace, results):
-    scores = {n: score(trace, r["times"], r["pace"], r["history"]) for n, r in results.items()}
-    print_table(trace, results, scores)
+def report(given, runs):
+    print_table(runs)
+    for name, each in runs.items():
+        for seed, result in each.items():
+            print_remarks(name, seed, result)
+    scores = {name: {seed: x["score"] for seed, x in each.items()} for name, each in runs.items()}
+    seed, shown = next(iter(next(iter(runs.values())).items()))
     job = f"{Path(given.model).name}, batch {given.batch} of {given.seq} tokens"
-    draw(trace, scores, f"{job}, on 2 to 4 CPU hosts of one machine", given.out / "goodput.svg")
+    title = f"{job}, on 2 to 4 CPU hosts of one machine"
+    draw(shown["trace"], seed, scores, title, given.out / "goodput.svg")
     print(f"\nThe plot is {given.out / 'goodput.svg'}")
 
 
-def main():
-    given = arguments()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))
-    trace, failed = make_trace(given.seed, given.events, given.gap), []
+def run_seed(given, seed):
+    """Every system's result with this seed, and the names of those that failed."""
+    given = argparse.Namespace(**vars(given) | {"seed": seed, "out": given.out / f"seed-{seed}"})
+    trace, failed = make_trace(seed, given.events, given.gap), []
     terms = {name: getattr(given, name) for name in TERMS}
     given.out.mkdir(parents=True, exist_ok=True)
     for name in given.systems:
-        file = given.out / f"{name}.json"
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             job = make_job(given, Path(folder))
             try:
@@ -234,14 +244,25 @@ def main():
                 traceback.print_exc()
                 failed.append(name)
             else:
-                file.write_text(json.dumps({"terms": terms} | result))
+                (given.out / f"{name}.json").write_text(json.dumps({"terms": terms} | result))
     found = read_results(given.out, terms, trace)
-    results = {name: result for name, result in found.items() if name not in failed}
-    if results:
-        report(given, trace, results)
-    if failed:
-        sys.exit(f"The logs are in {given.out}. Try again with --systems {' '.join(failed)}.")
-    if not results:
+    return {name: result for name, result in found.items() if name not in failed}, failed
+
+
+def main():
+    given = arguments()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))
+    runs, failures = {name: {} for name in SYSTEMS}, []
+    for seed in given.seed:
+        results, failed = run_seed(given, seed)
+        failures += [f"--seed {seed} --systems {' '.join(failed)}"] if failed else []
+        for name, result in results.items():
+            runs[name][seed] = result
+    if runs := {name: each for name, each in runs.items() if each}:
+        report(given, runs)
+    if failures:
+        sys.exit(f"The logs are in {given.out}. Try again with {', and with '.join(failures)}.")
+    if not runs:
         sys.exit(f"{given.out} has no result of this job. Name a system with --systems.")
 
 
