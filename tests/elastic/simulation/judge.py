@@ -97,6 +97,14 @@ class Judge:
             case events.Step(step=step):
                 self._ran.add(step)
 
+    def restored(self, event):
+        """A line that its leader never published. That one may have led only itself by then."""
+        self.follow(event)
+        if isinstance(event, events.Step):
+            is_right = event.loss == self.truth.loss(event.step)
+            self.check(is_right, Rule.LOSS_IS_THE_UNDISTURBED_ONE, f"Step {event.step} differs.")
+            self.furthest = max(self.furthest, event.step + 1)
+
     def erasing(self, machine, snapshot):
         # A host that still obeys a deposed leader is as good as lost to the new one.
         handover = machine.keeper.handover

@@ -236,7 +236,7 @@ class Leader:
             self._past += past_of([event])
             self._count(event)
             if self.run.leader is self:
-                self.run.judge.follow(event)
+                self.run.judge.restored(event)
 
     async def confirm(self):
         with contextlib.suppress(OSError, Fenced):
