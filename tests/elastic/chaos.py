@@ -227,27 +227,25 @@ class Round:
         since, worker = time.time(), self.members(*self.pick())[2]
         limits = worker.rlimit(resource.RLIMIT_FSIZE)
         worker.rlimit(resource.RLIMIT_FSIZE, (64, limits[1]))
-        self.warned("snapshot", since)
+        self.job.until(lambda: self.has_warned("snapshot", since), "failed snapshot", pause=0.2)
         with contextlib.suppress(psutil.NoSuchProcess):
             worker.rlimit(resource.RLIMIT_FSIZE, limits)
 
     def full_disk(self):
         # Events cannot be read while the disk is full, so wait out some checkpoints' worth.
         since, filler = time.time(), self.disk / "filler"
-        with contextlib.suppress(OSError):
-            filler.write_bytes(bytes(DISK_BYTES))
-        time.sleep(4)
-        filler.unlink()
-        self.job.wait("checkpoint", after=time.time())
-        self.warned("checkpoint", since)
+        for seconds in (4, 12, 36):  # On a busy machine, none may come in the first.
+            with contextlib.suppress(OSError):
+                filler.write_bytes(bytes(DISK_BYTES))
+            time.sleep(seconds)
+            filler.unlink()
+            self.job.wait("checkpoint", after=time.time())
+            if self.has_warned("checkpoint", since):
+                return
+        raise AssertionError("No warning of a failed checkpoint.")
 
-    def warned(self, word, since):
-        def found():
-            return any(
-                word in e["message"] for e in self.job.events("warning") if e["time"] > since
-            )
-
-        self.job.until(found, f"warning of a failed {word}", pause=0.2)
+    def has_warned(self, word, since):
+        return any(word in e["message"] for e in self.job.events("warning") if e["time"] > since)
 
 
 DISK_BYTES = 16 << 20
