@@ -154,11 +154,12 @@ class Round:
         self.job.hit(*self.job.hosts())
         self.job.process.wait()
         assert self.job.leftovers_after(10) == []
-        saved = [e["step"] for e in self.job.history() if e["event"] == "checkpoint"]
+        saved = [0, *(e["step"] for e in self.job.history() if e["event"] == "checkpoint")][-1]
         self.job = self.start(resume=True)
         step = self.job.wait("world")["step"]
-        is_damaged = any("damaged" in e["message"] for e in self.job.events("warning"))
-        assert step >= [0, *saved][-1] or is_damaged
+        # By this job, or by the last one.
+        aside = f"The checkpoint of step {saved} is set aside"
+        assert step >= saved or any(aside in e.get("message", "") for e in self.job.history())
 
     def sigstop(self):
         self.has_hosts(2)
