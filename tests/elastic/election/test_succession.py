@@ -9,8 +9,10 @@ import pytest
 from meshift.runs import events
 from tests.elastic.controller.test_situations import story as any_story
 from tests.elastic.controller.test_situations import warnings
+from tests.elastic.simulation.attached import ScriptWorker
 from tests.elastic.simulation.machines import NEVER, TIMEOUT
 from tests.elastic.simulation.rendezvous import Rendezvous, Site
+from tests.elastic.simulation.scripts import Loop, Script
 
 
 def story(*acts, **options):
@@ -146,3 +148,20 @@ def test_leader_that_thaws_before_its_successor_has_the_log_does_not_go_back_to_
     assert len(of(events.Leader)) == 2
     assert [one.source for one in of(events.WorldFormed)][:2] == ["init", "snapshot"]
     assert "goes back" not in warnings(of)
+
+
+def test_resumed_script_that_never_gets_to_its_loop_has_its_workers_replaced(monkeypatch):
+    def start_over(run):
+        usual, stuck = ScriptWorker._Prefetch, len(run.cluster.worlds)
+
+        async def prefetch(worker, request):
+            await asyncio.sleep(NEVER * (worker.world.number == stuck))
+            return await usual(worker, request)
+
+        monkeypatch.setattr(ScriptWorker, "_Prefetch", prefetch)
+        for machine in list(run.cluster.machines.values()):
+            machine.die()
+        run._top_up()
+
+    of = story(start_over, seconds=100, hosts=2, program=Script((Loop(999),)), checkpoint_every=5)
+    assert "No step ended" in warnings(of) and of(events.WorldFormed)[-1].source == "checkpoint"

@@ -160,7 +160,9 @@ class Succession:
             self._roster.tell_all(messages.Beat())
             await context.clock.sleep(pause := min(timeout / 8, 1.0))
             waited += pause
-            if has_begun and waited > _RETURN_PATIENCE * timeout and not self._state.members:
+            is_late = has_begun and waited > _RETURN_PATIENCE * timeout
+            # Only once, as each change starts the deadline for a step anew.
+            if is_late and not self._state.members and not self._state.takes_fewer:
                 self._state.takes_fewer = True
                 context.changed.set()
 
