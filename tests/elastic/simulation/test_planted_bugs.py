@@ -125,11 +125,11 @@ def frozen_leaves_are_not_restored(wrap):
 
 @breaks(Rule.CHECKPOINT_IS_RIGHT, "store_away", snapshot_every=1, checkpoint_every=5)
 def snapshot_is_reused_while_it_is_saved(wrap):
-    def start(usual, checkpointing, *arguments, **named):
-        usual(checkpointing, *arguments, **named)
+    def attempt(usual, checkpointing, *arguments):
         checkpointing._snapshots.pinned = None
+        return usual(checkpointing, *arguments)
 
-    wrap(Checkpointing, "start", start)
+    wrap(Checkpointing, "_attempt", attempt)
 
 
 @breaks(Rule.FROZEN_PART_IS_RIGHT, checkpoint_every=2)
