@@ -87,7 +87,7 @@ def write_shards(
         raise FileNotFoundError(errno.ENOENT, reason, location)
     shapes = {at: chunks.chunk_shape(leaves[at]) for at in {at for at, _ in shards}}
     waves = list(_waves(_cut(leaves, shapes, shards)))
-    keys = chunks.orbax_keys(leaves)
+    keys, uncached = chunks.orbax_keys(leaves), set[str]()
 
     def write(wave: list[_Chunk]) -> tuple[list[tuple[int, int, int]], bool]:
         writes, checksums, finite = database.transaction(), [], True
@@ -98,6 +98,8 @@ def write_shards(
             target = arrays[at].with_transaction(writes)[_index(box)]
             target.write(bits, can_reference_source_data_indefinitely=True).result()
         writes.commit_sync()
+        # A checkpoint is seldom read, and new pages for its cache can cost more than the rest.
+        (folder / part / database.DATA).uncache(uncached)
         return checksums, finite
 
     with database.writing(folder):

@@ -17,7 +17,7 @@ from meshift.checkpoint.chunks import numpy_dtype
 from meshift.extras import needs
 from meshift.storage import Storage
 
-ROOT = "manifest.ocdbt"
+ROOT, DATA = "manifest.ocdbt", "d"
 _INDEX_CACHE_BYTES = 2**26
 _STORE_FAILED = "http_response_code|curl_code|CURL|retry|redentials"
 
@@ -48,7 +48,7 @@ class NewDatabase:
     def __init__(self, folder: Storage, within: str = "") -> None:
         self.context = _tensorstore().Context()
         kinds = ("value", "btree_node", "version_tree_node")
-        prefixes = {f"{kind}_data_prefix": f"{within}d/" for kind in kinds}
+        prefixes = {f"{kind}_data_prefix": f"{within}{DATA}/" for kind in kinds}
         options = {"manifest": "memory://", "config": {"manifest_kind": "single"}, **prefixes}
         self.opened = open_database(folder, self.context, **options)
 

@@ -148,6 +148,10 @@ class Storage(abc.ABC):
         """Makes the names in the folder outlast a loss of power."""
         return None
 
+    def uncache(self, done: set[str]) -> None:
+        """Frees the memory that caches the folder's files, but for those in `done`, which grows."""
+        return None
+
     # The rest serves libraries that have their own way to reach files.
 
     @abc.abstractmethod

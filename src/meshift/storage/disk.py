@@ -142,6 +142,12 @@ class Disk(Storage):
         finally:
             os.close(descriptor)
 
+    def uncache(self, done: set[str]) -> None:
+        for name in {*self.names()} - done if hasattr(os, "posix_fadvise") else ():
+            done.add(name)
+            with contextlib.suppress(OSError), open(self.path / name, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
     def kvstore(self) -> dict[str, Any]:
         return {"driver": "file", "path": f"{self}/"}
 
