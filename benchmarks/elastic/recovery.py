@@ -122,6 +122,9 @@ def main():
             print(f"growth to {growth['to']}: all {growth['pause_s']:.2f} s,", ", ".join(parts))
             job.terminate()
             job.wait(DEADLINE_SECONDS)
+        # Keepers leave a checkpoint out of the page cache.
+        for file in filter(Path.is_file, Path(out, "checkpoints").rglob("*")):
+            file.read_bytes()
         events, started = read_events(out), time.time()
         flags = ("--hosts", "2", "--mesh", "fsdp=2", "--resume", "--snapshot-every", "0")
         with training(out, given, *flags) as (job, wait):
