@@ -168,7 +168,7 @@ def _is_settled(run, up, waited):
     if not up or not job or job.state.phase is not JobPhase.TRAINING:
         return not up
     world, at_work = job.world, {machine.number for machine in up.values()}
-    is_safe = len(up) == 1 or job.snapshots.protected_at(world) is not None
+    is_safe = len(up) == 1 or job.snapshots.catalog.protected_at(world) is not None
     is_busy = job.schedule.catalog.is_compiling and waited * len(up) < _COMPILING_HOST_SECONDS
     return is_safe and world.has_stepped and not is_busy and at_work == set(world.numbers)
 

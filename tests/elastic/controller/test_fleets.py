@@ -293,11 +293,11 @@ def test_save_goes_on_from_the_new_hosts_copy_once_the_first_is_no_longer_whole(
         checkpointing, snapshots = run.controller.checkpointing, run.controller.snapshots
         first, *_ = up(run)
         await snapshots.settle()
-        stored, snapshots.every = snapshots.best(), 10**6
+        stored, snapshots.every = snapshots.catalog.best(), 10**6
         for machine in (first, up(run)[1]):
             machine.die()
             await asyncio.sleep(30)
-        assert not snapshots.is_whole(stored) and checkpointing.lacks(stored.step)
+        assert not snapshots.catalog.is_whole(stored) and checkpointing.lacks(stored.step)
         await checkpointing.save(stored)
         assert run.disk.saved == {stored.step}
 

@@ -13,6 +13,7 @@ from meshift.elastic.controller.forming import Forming
 from meshift.elastic.controller.recovery import Recovery
 from meshift.elastic.controller.roster import Host, Roster
 from meshift.elastic.controller.saving import Saving
+from meshift.elastic.controller.snapshot_catalog import SnapshotCatalog
 from meshift.elastic.controller.snapshots import Snapshots
 from meshift.elastic.controller.world import World
 from meshift.elastic.election.candidate import Candidate
@@ -79,12 +80,12 @@ async def nothing(*_, **__):
 
 @breaks(Rule.SNAPSHOT_OUTLIVES_THE_NEXT)
 def last_snapshot_is_overwritten(wrap):
-    wrap(Snapshots, "_needed_slots", lambda usual, self: usual(self) & set(FROZEN_SLOTS))
+    wrap(SnapshotCatalog, "_needed_slots", lambda usual, self: usual(self) & set(FROZEN_SLOTS))
 
 
 @breaks(Rule.FROZEN_PART_OUTLIVES_THE_NEXT)
 def frozen_leaves_are_overwritten(wrap):
-    wrap(Snapshots, "_needed_slots", lambda usual, self: usual(self) - set(FROZEN_SLOTS))
+    wrap(SnapshotCatalog, "_needed_slots", lambda usual, self: usual(self) - set(FROZEN_SLOTS))
 
 
 @breaks(Rule.ANNOUNCED_COPIES_EXIST)
@@ -111,22 +112,21 @@ def worker_is_not_told_of_a_snapshot(wrap):
 
 @breaks(Rule.COPY_KEEPS_ITS_STEP)
 def renewed_snapshot_gets_the_worlds_step(wrap):
-    wrap(
-        Snapshots,
-        "_new",
-        lambda usual, self, world, _, *rest: usual(self, world, world.step, *rest),
-    )
+    def new(usual, catalog, world, _, *rest, **named):
+        return usual(catalog, world, world.step, *rest, **named)
+
+    wrap(SnapshotCatalog, "new", new)
 
 
 @breaks(Rule.EVERY_PART_IS_RESTORED)
 def frozen_leaves_are_not_restored(wrap):
-    wrap(Snapshots, "holdings", lambda usual, self, kept: usual(self, kept)[-1:])
+    wrap(SnapshotCatalog, "holdings", lambda usual, self, kept: usual(self, kept)[-1:])
 
 
 @breaks(Rule.CHECKPOINT_IS_RIGHT, "store_away", snapshot_every=1, checkpoint_every=5)
 def snapshot_is_reused_while_it_is_saved(wrap):
     def attempt(usual, checkpointing, *arguments):
-        checkpointing._snapshots.pinned = None
+        checkpointing._snapshots.catalog.pinned = None
         return usual(checkpointing, *arguments)
 
     wrap(Checkpointing, "_attempt", attempt)
@@ -229,7 +229,7 @@ def hosts_leave_without_a_last_snapshot(wrap):
 @breaks(Rule.LOG_HAS_EVERY_STEP, "death_of_the_leader store_away", (OnceDelayed,))
 def last_lines_of_a_dead_leader_are_dropped(wrap):
     wrap(Succession, "_inherit", lambda usual, self, state: usual(self, replace(state, lines=())))
-    wrap(Snapshots, "inherit", lambda usual, self, held, _: usual(self, held, 10**9))
+    wrap(SnapshotCatalog, "inherit", lambda usual, self, held, _: usual(self, held, 10**9))
 
 
 @breaks(Rule.TERMS_RISE, "death_of_the_leader", (OnceDelayed,))

@@ -157,7 +157,7 @@ def test_snapshot_that_is_lost_while_a_world_forms_fails_no_check_of_the_input(k
 
     async def losing(forming, world, **named):
         if world.generation in (1, 2):
-            forming.snapshots._stored.remove(forming.snapshots.best())
+            forming.snapshots.catalog._stored.remove(forming.snapshots.catalog.best())
         return await choose(forming, world, **named)
 
     monkeypatch.setattr(Forming, "_choose_mesh", losing)

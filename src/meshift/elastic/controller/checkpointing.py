@@ -62,12 +62,12 @@ class Checkpointing:
 
     def newest(self, hosts: Collection[int] | None = None) -> decide.Origin:
         """The newest state in a checkpoint, or in the memory of these hosts or of all."""
-        stored = self._snapshots.best(hosts)
+        stored = self._snapshots.catalog.best(hosts)
         return decide.origin(stored.step if stored else None, self.last)
 
     async def origin(self) -> decide.Origin:
         """The newest state that there is, once a newer one that is on its way to disk is there."""
-        pinned = self._snapshots.pinned
+        pinned = self._snapshots.catalog.pinned
         # A job without snapshots frees this one once it is written, even under a worker's hands.
         if pinned and (pinned.step > self.newest().step or self._snapshots.every == 0):
             await self.settle()
@@ -135,7 +135,7 @@ class Checkpointing:
             return
         self._begun_step = stored.step
         self.interval.begin()
-        self._snapshots.pinned, self._snapshots.paused = stored, self.is_best(stored.step)
+        self._snapshots.catalog.pinned, self._snapshots.paused = stored, self.is_best(stored.step)
         self.inputs.keep(stored.step)
         self._writing = ignore_errors(
             asyncio.create_task(self._write(stored, stall_s, only_finite))
@@ -143,7 +143,7 @@ class Checkpointing:
 
     def secure(self) -> None:
         """Begins to write the newest snapshot, whatever else the job is doing with that."""
-        if (stored := self._snapshots.best()) and stored.step not in self.failed:
+        if (stored := self._snapshots.catalog.best()) and stored.step not in self.failed:
             self._secured = self._secured if self.is_writing else stored
             self.start(stored)
 
@@ -162,13 +162,13 @@ class Checkpointing:
         if not_finite_at is not None and self._not_finite == self.last == not_finite_at:
             await self.set_aside(not_finite_at, "It holds values that are not finite.")
         before = math.inf
-        while (stored := self._snapshots.best(before=before)) and self.lacks(stored.step):
+        while (stored := self._snapshots.catalog.best(before=before)) and self.lacks(stored.step):
             self.failed.pop(stored.step, None)
             await self.save(stored, only_finite=stored.step == not_finite_at)
             if stored.step in self.failed:
                 return  # The disk would take no other.
             # If a host was lost meanwhile, an older snapshot may still be whole.
-            before = stored.step + (not self._snapshots.is_whole(stored))
+            before = stored.step + (not self._snapshots.catalog.is_whole(stored))
 
     async def set_aside(self, step: int, why: str) -> None:
         self._context.warn(f"The checkpoint of step {step} is set aside. {why}")
@@ -189,13 +189,13 @@ class Checkpointing:
     async def _write(self, stored: StoredSnapshot, stall_s: float, only_finite: bool) -> None:
         context, step, started = self._context, stored.step, self._context.clock.now()
         try:
-            while whole := self._snapshots.whole_like(stored):
-                self._snapshots.pinned = whole
+            while whole := self._snapshots.catalog.whole_like(stored):
+                self._snapshots.catalog.pinned = whole
                 try:
                     await self._attempt(whole, only_finite)
                     break
                 except Failed as error:
-                    if self._snapshots.forget_damaged(error.failure):
+                    if self._snapshots.catalog.forget_damaged(error.failure):
                         context.warn(str(error))
                     elif error.failure.cause is not Cause.HOST_LOST:
                         raise
@@ -206,7 +206,7 @@ class Checkpointing:
             host = error.failure.host if isinstance(error, Failed) else None
             self.give_up(step, str(error) if host is None else f"On host {host}: {error}")
         finally:
-            self._snapshots.pinned = self._snapshots.pinned_frozen = None
+            self._snapshots.catalog.pinned = self._snapshots.catalog.pinned_frozen = None
             self._snapshots.paused = False
         if self.last == step:
             seconds, path = stall_s + context.clock.now() - started, f"{CHECKPOINTS}/{step}"
@@ -217,8 +217,9 @@ class Checkpointing:
 
     async def _attempt(self, stored: StoredSnapshot, only_finite: bool) -> None:
         step, checkpoints, last, frozen = stored.step, self.checkpoints, self.last, None
-        if stored.part is Part.CHANGING and (base := self._snapshots.frozen()):
-            self._snapshots.pinned_frozen, leaves = base, base.holding.snapshot.sharded.stored()
+        if stored.part is Part.CHANGING and (base := self._snapshots.catalog.frozen()):
+            self._snapshots.catalog.pinned_frozen = base
+            leaves = base.holding.snapshot.sharded.stored()
             if last is not None:
                 frozen = await self._on_disk(lambda: checkpoints.frozen_of(last, leaves))
             if frozen is None:

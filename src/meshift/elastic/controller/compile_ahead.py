@@ -66,6 +66,6 @@ class CompileAhead:
             await asyncio.wait(standbys)
             if not any(standby.exception() for standby in standbys):
                 self.context.log(Standby(hosts=world.numbers, mesh=mesh))
-            for hosts in likely_losses(self.snapshots.dispersal(world)):
+            for hosts in likely_losses(self.snapshots.catalog.dispersal(world)):
                 await self.schedule.compile_without(world, hosts)
                 self.term.share_steps()

@@ -49,11 +49,12 @@ class Forming:
         if context.options.scripted:
             self._pass_over_unchecked()
         source, world.step = await self.checkpointing.origin()
-        stored = self.snapshots.best() if source is Source.SNAPSHOT else None
+        stored = self.snapshots.catalog.best() if source is Source.SNAPSHOT else None
         grow = not set(world.numbers) <= set(state.members)
         if not is_connected:
             if stored and state.members:
-                await self._arrange(world, [one.layouts for one in self.snapshots.holdings(stored)])
+                holdings = self.snapshots.catalog.holdings(stored)
+                await self._arrange(world, [one.layouts for one in holdings])
             await self._connect(world)
         if context.options.scripted:
             await self._recall(world, (await self._origin(world))[1])
@@ -72,7 +73,7 @@ class Forming:
         if source is Source.SNAPSHOT:
             cost["bytes_in_rank_order"] = world.bytes_in_rank_order.get(world.mesh, crossed)
         world.holds_state = True
-        self.snapshots.forget_passed_over(world.step)
+        self.snapshots.catalog.forget_passed_over(world.step)
         self.checkpointing.inputs.go_back(world.step, source)
         if context.options.scripted:
             pause.spent("move_s")
@@ -128,10 +129,10 @@ class Forming:
 
     def _pass_over_unchecked(self) -> None:
         """A recovery cannot be checked from a snapshot whose next step never got its input."""
-        newest, inputs = self.snapshots.best(), self.checkpointing.inputs
-        if not newest or newest is self.snapshots.pinned or inputs.of(newest.step):
+        newest, inputs = self.snapshots.catalog.best(), self.checkpointing.inputs
+        if not newest or newest is self.snapshots.catalog.pinned or inputs.of(newest.step):
             return
-        earlier = self.snapshots.best(before=newest.step)
+        earlier = self.snapshots.catalog.best(before=newest.step)
         # One that is older than the checkpoint would not be used.
         if earlier and earlier.step >= (self.checkpointing.last or 0) and inputs.of(earlier.step):
             newest.is_passed_over = True
@@ -304,10 +305,10 @@ class Forming:
 
     async def _origin(self, world: World) -> tuple[Source, messages.Origin]:
         source, world.step = await self.checkpointing.origin()
-        if source is Source.SNAPSHOT and (stored := self.snapshots.best()):
+        if source is Source.SNAPSHOT and (stored := self.snapshots.catalog.best()):
             members = (world.numbers, tuple(world.devices), self.roster.keepers())
             return source, messages.FromSnapshot(
-                world.mesh, self.snapshots.holdings(stored), *members
+                world.mesh, self.snapshots.catalog.holdings(stored), *members
             )
         if source is Source.CHECKPOINT:
             location = self.checkpointing.checkpoints.location(world.step)
@@ -331,7 +332,7 @@ class Forming:
                 earlier := await checkpointing.before(world.step)
             ) is None and not self.state.members:
                 raise InputError(damaged_text(str(error))) from None
-            stored = self.snapshots.best(before=world.step)
+            stored = self.snapshots.catalog.best(before=world.step)
             back = decide.origin(stored.step if stored else None, earlier).step
             await checkpointing.set_aside(world.step, going_back_text(str(error), world.step, back))
             return await self._give_state(world, seconds)

@@ -43,7 +43,7 @@ class Recovery:
         context, state, roster = self.context, self.state, self.roster
         forming, state.phase = state.phase is JobPhase.FORMING, JobPhase.RECOVERING
         self.snapshots.interval.failures += not forming
-        self.snapshots.forget_damaged(failure)
+        self.snapshots.catalog.forget_damaged(failure)
         world.end_pause()
         if state.members:
             ago, mesh = roster.silence, self.schedule.current

@@ -87,7 +87,7 @@ class Saving:
         async def save_later(step: int) -> None:
             await context.clock.sleep(_AFTER_LOOP_SECONDS)
             await checkpointing.settle()
-            is_newest = self.state.reached == step and self.snapshots.best() is stored
+            is_newest = self.state.reached == step and self.snapshots.catalog.best() is stored
             if is_newest and checkpointing.lacks(step) and not checkpointing.is_writing:
                 checkpointing.start(stored)
 
@@ -159,12 +159,12 @@ class Saving:
         snapshots, world = self.snapshots, self.world
         await snapshots.settle()
         await self.context.until(
-            lambda: not world.on_work and snapshots.protected_at(world) is not None
+            lambda: not world.on_work and snapshots.catalog.protected_at(world) is not None
         )
-        dispersal = snapshots.dispersal(world)
+        dispersal = snapshots.catalog.dispersal(world)
         self.context.log(
             Protected(
-                step=snapshots.protected_at(world) or 0,
+                step=snapshots.catalog.protected_at(world) or 0,
                 hosts=world.numbers,
                 can_lose=dispersal.can_lose,
                 can_lose_domain=dispersal.outlives_a_domain,

@@ -26,7 +26,7 @@ class Securing:
 
     def _is_exposed(self) -> bool:
         """Whether the newest snapshot has lost hosts, and has not been spread anew or saved."""
-        stored = self.snapshots.best()
+        stored = self.snapshots.catalog.best()
         if not stored or not self.checkpointing.is_timed:
             return False
         has_lost = not self.roster.keepers().keys() >= set(stored.holding.snapshot.hosts)

@@ -1,18 +1,17 @@
-"""Which snapshots the keepers hold, when the next is due, and when one may be overwritten."""
+"""When the next snapshot is due, and how it is taken and copied."""
 
 import asyncio
 import contextlib
-import itertools
 import math
-from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from meshift.elastic.controller import decide
 from meshift.elastic.controller.roster import Roster, Worker, hosts_text
+from meshift.elastic.controller.snapshot_catalog import SnapshotCatalog
 from meshift.elastic.controller.snapshot_interval import SnapshotInterval
 from meshift.elastic.controller.state import Context
-from meshift.elastic.controller.stored_snapshot import StoredSnapshot, complete, found_in
+from meshift.elastic.controller.stored_snapshot import StoredSnapshot, complete
 from meshift.elastic.controller.world import World
 from meshift.elastic.job import TrainingError
 from meshift.elastic.protocol import messages
@@ -20,13 +19,10 @@ from meshift.elastic.protocol.dispersal import Dispersal
 from meshift.elastic.protocol.failure import Cause, Failed, Failure
 from meshift.elastic.protocol.futures import ignore_errors
 from meshift.elastic.protocol.snapshot import (
-    FROZEN_SLOTS,
-    SLOTS,
     USUAL_SLOTS,
     Holding,
     Part,
     ShardedState,
-    Snapshot,
 )
 from meshift.runs.events import SnapshotTaken
 
@@ -42,8 +38,7 @@ class Snapshots:
     """Copies are the keepers' work, so they go on when a generation ends.
 
     Attributes:
-        pinned: The snapshot that a checkpoint is being written from.
-        pinned_frozen: Its frozen leaves, while those are being written.
+        catalog: Those that the keepers hold.
         paused: None is due, so that a job which loses its leader comes back to the pinned one.
         trouble: Why the last one could not be taken.
     """
@@ -51,107 +46,18 @@ class Snapshots:
     def __init__(self, context: Context, roster: Roster, interval: SnapshotInterval) -> None:
         self._context, self._roster, self.interval = context, roster, interval
         self.every = context.options.snapshot_every
-        self.pinned: StoredSnapshot | None = None
-        self.pinned_frozen: StoredSnapshot | None = None
+        self.catalog = SnapshotCatalog(context, roster)
         self.paused, self.trouble = False, ""
-        self._stored: list[StoredSnapshot] = []
-        # For each slot in use, the mesh and hosts that its memory is laid out for.
-        self._used_slots: dict[int, tuple[str, frozenset[int]] | None] = {}
-        self._has_new_pages = False
         self._copying: asyncio.Future[None] | None = None
         self._arriving: asyncio.Future[bool] | None = None
         self._keeps_one = False
-        self._may_copy, self._has_had_one = asyncio.Event(), False
+        self._may_copy = asyncio.Event()
         self._begun_step, self._last_taken_step, self._due_time = 0, 0, math.inf
-
-    def best(
-        self, hosts: Collection[int] | None = None, before: float = math.inf
-    ) -> StoredSnapshot | None:
-        """The newest that the keepers of `hosts`, or all that there are, can give whole."""
-        return next((stored for stored in self._whole(hosts) if stored.step < before), None)
-
-    def frozen(self) -> StoredSnapshot | None:
-        """The newest whole snapshot of the frozen leaves."""
-        return next(iter(self._whole(frozen=True)), None)
-
-    def holdings(self, stored: StoredSnapshot) -> tuple[Holding, ...]:
-        """What the keepers can give of a whole snapshot, after its frozen leaves if it has any."""
-        parts = [self.frozen() if stored.part is Part.CHANGING else None, stored]
-        return tuple(part.holding.among(self._roster.keepers()) for part in parts if part)
-
-    def inherit(self, held: Mapping[int, Iterable[messages.HeldSnapshot]], reached: int) -> None:
-        """Takes over what hosts hold from earlier leaders, up to the step that the log has."""
-        for stored in found_in(held, reached):
-            self._stored.append(stored)
-            self._used_slots[stored.holding.snapshot.slot] = None
-            self._has_had_one = True
-
-    def forget_damaged(self, failure: Failure) -> bool:
-        """Gives up the snapshot whose pieces failed their checksums, if that is the failure."""
-        self._stored = [s for s in self._stored if s.holding.snapshot.serial != failure.damaged]
-        return failure.damaged is not None
-
-    def forget_passed_over(self, step: int) -> None:
-        """A world has the state before this step, so only a snapshot of that step still serves."""
-        self._stored = [s for s in self._stored if s.step == step or not s.is_passed_over]
-        for stored in self._stored:
-            stored.is_passed_over = False
-
-    def is_whole(self, stored: StoredSnapshot) -> bool:
-        return stored in self._whole()
-
-    def whole_like(self, stored: StoredSnapshot) -> StoredSnapshot | None:
-        """The snapshot if it is whole, or else the copy of it that later hosts have."""
-        same = [one for one in self._whole() if one.step == stored.step]
-        return stored if stored in same else next(iter(same), None)
-
-    def _whole(
-        self, hosts: Collection[int] | None = None, *, frozen: bool = False
-    ) -> list[StoredSnapshot]:
-        hosts = self._roster.keepers() if hosts is None else hosts
-        for stored in self._stored:
-            stored.holding = stored.holding.among(self._roster.hosts)
-        whole = [
-            stored for stored in reversed(self._stored) if stored.holding.among(hosts).is_whole
-        ]
-        bases = [stored for stored in whole if stored.part is Part.FROZEN]
-        parts = (Part.ALL, Part.CHANGING) if bases else (Part.ALL,)
-        others = (stored for stored in whole if stored.part in parts)
-        return bases if frozen else sorted(others, key=lambda s: (s.is_passed_over, -s.step))
-
-    def _needed_slots(self) -> set[int]:
-        """A snapshot stays until a later one has all its copies."""
-        needed = [self.pinned, self.pinned_frozen]
-        for whole in (self._whole(), self._whole(frozen=True)):
-            needed += [*whole[:1], *[stored for stored in whole if stored.copied][:1]]
-        return {stored.holding.snapshot.slot for stored in needed if stored}
-
-    def protected_at(self, world: World) -> int | None:
-        """The step of a snapshot that would outlive as many losses as this world can."""
-        safe = [stored for stored in reversed(self._stored) if self._protects(stored, world)]
-        parts = (Part.ALL, Part.CHANGING)[: 1 + any(stored.part is Part.FROZEN for stored in safe)]
-        steps = (stored.step for stored in safe if stored.part in parts)
-        return next(steps, None) if self.dispersal(world).can_lose else None
-
-    def dispersal(self, world: World) -> Dispersal:
-        """How this world's snapshots are made to outlive its hosts."""
-        if not self._roster.cluster.replaces_workers:
-            return Dispersal(world.numbers)
-        # Within one named domain, each machine is still a domain.
-        named = (host.domain or host.address[0] for host in world.hosts)
-        machines = (host.address[0] for host in world.hosts)
-        return Dispersal.over(world.numbers, self._context.options.snapshot_copies, named, machines)
-
-    def _protects(self, stored: StoredSnapshot, world: World) -> bool:
-        """Whether all of it is on hosts of this world, and as safe as it can be there."""
-        snapshot, holders = stored.holding.snapshot, stored.holding.among(world.numbers).hosts
-        is_whole = stored.copied and holders.issuperset(snapshot.hosts)
-        return is_whole and snapshot.dispersal.is_as_safe_as(self.dispersal(world))
 
     def overdue(self) -> bool:
         is_copying = self._copying and not self._copying.done()
         is_late = self._context.clock.now() >= self._due_time
-        must_wait = is_copying or self.paused or (self._keeps_one and self.pinned)
+        must_wait = is_copying or self.paused or (self._keeps_one and self.catalog.pinned)
         return self.every is None and is_late and not must_wait
 
     def next_step(self, step: int) -> float:
@@ -180,7 +86,7 @@ class Snapshots:
     ) -> StoredSnapshot | None:
         """A snapshot of the world's step, taken now if there is none."""
         await self._arrived()
-        if (stored := self.best()) and stored.step == world.step:
+        if (stored := self.catalog.best()) and stored.step == world.step:
             return stored
         return await self.take(world, sharded, copy=copy)
 
@@ -203,11 +109,8 @@ class Snapshots:
         await self.settle()
         self._last_taken_step = world.step
         self._arriving, self._keeps_one = None, self._one_is_enough(world, sharded)
-        # The job has gone back past these, which new frozen leaves would make whole again.
-        self._stored = [
-            k for k in self._stored if k.step <= world.step or k.part is not Part.CHANGING
-        ]
-        dispersal = self.dispersal(world) if copy else Dispersal(world.numbers)
+        self.catalog.forget_after(world.step)
+        dispersal = self.catalog.dispersal(world) if copy else Dispersal(world.numbers)
         if copy:
             self._begun_step, self._due_time = world.step, context.clock.now() + _RETRY_SECONDS
         # So whoever holds the snapshot has the events of the steps before it.
@@ -217,9 +120,13 @@ class Snapshots:
         for part, leaves in sharded.parts.items():
             if part is not Part.FROZEN:
                 leaves = leaves.with_tracked(tracked)
-            elif (base := self.frozen()) and (not copy or self._protects(base, world)):
+            elif (base := self.catalog.frozen()) and (
+                not copy or self.catalog.protects(base, world)
+            ):
                 continue
-            snapshot = self._new(world, world.step, part, leaves, dispersal)
+            snapshot = self.catalog.new(
+                world, world.step, part, leaves, dispersal, keeps_one=self._keeps_one
+            )
             stages = may_stage and part is not Part.FROZEN and not self._keeps_one
             if (
                 taken := await self._take_part(world, messages.TakeSnapshot(snapshot, stages))
@@ -250,7 +157,7 @@ class Snapshots:
 
         That needs no worker, so training goes on. Nothing is copied if no copy is missing.
         """
-        earlier, step, dispersal = self._copying, world.step, self.dispersal(world)
+        earlier, step, dispersal = self._copying, world.step, self.catalog.dispersal(world)
         self._begun_step, self._keeps_one = step, False
         self._may_copy.set()
         self._plan_next(dispersal, self._context.clock.now())
@@ -260,17 +167,18 @@ class Snapshots:
             if earlier:
                 await asyncio.wait([earlier])
             self._arriving = None
-            if (stored := self.best()) is None or world.has_ended:
+            if (stored := self.catalog.best()) is None or world.has_ended:
                 return
-            olds = [self.frozen(), stored] if stored.part is Part.CHANGING else [stored]
+            olds = [self.catalog.frozen(), stored] if stored.part is Part.CHANGING else [stored]
             sources: dict[StoredSnapshot, Holding | None] = {}
             for old, leaves in zip(olds, sharded.parts.values(), strict=True):
-                if old and not self._protects(old, world):
+                if old and not self.catalog.protects(old, world):
                     if old is stored:
                         leaves = leaves.with_tracked(old.holding.snapshot.sharded.tracked_bytes)
-                    snapshot = self._new(world, old.step, old.part, leaves, dispersal)
-                    self._stored.append(new := StoredSnapshot(Holding(snapshot, frozenset())))
-                    sources[new] = old.holding.among(self._roster.keepers())
+                    snapshot = self.catalog.new(
+                        world, old.step, old.part, leaves, dispersal, keeps_one=self._keeps_one
+                    )
+                    sources[self.catalog.add(snapshot)] = old.holding.among(self._roster.keepers())
             if sources:
                 await self._copy(sources, world, 0.0)
 
@@ -295,20 +203,6 @@ class Snapshots:
                 raise Failed(Failure(Cause.PROGRAM, message, kind=TrainingError.__name__))
         # A value that is not checked may be longer on one host. The others fill theirs up.
         return max(one.size for one in (first, *others))
-
-    def _new(
-        self, world: World, step: int, part: Part, sharded: ShardedState, dispersal: Dispersal
-    ) -> Snapshot:
-        """Names a snapshot, and forgets the one whose slot it takes."""
-        slots = FROZEN_SLOTS if part is Part.FROZEN else range(SLOTS)
-        overwrites = self._keeps_one and part is not Part.FROZEN and not self.pinned
-        slot = min(set(slots) - (set() if overwrites else self._needed_slots()))
-        self._stored = [stored for stored in self._stored if stored.holding.snapshot.slot != slot]
-        laid_out_for = (sharded.mesh, frozenset(world.numbers))
-        self._has_new_pages = self._used_slots.get(slot) != laid_out_for
-        self._used_slots[slot] = laid_out_for
-        members = (tuple(world.devices), dispersal, part)
-        return Snapshot(next(self._context.serials), step, slot, sharded, *members)
 
     async def _take_part(self, world: World, asked: messages.TakeSnapshot) -> StoredSnapshot | None:
         snapshot, hosts = asked.snapshot, frozenset(world.numbers)
@@ -335,9 +229,7 @@ class Snapshots:
             return None
         pairs = zip(world.workers, answers, strict=True)
         staged = [worker for worker, answer in pairs if isinstance(answer, messages.Staged)]
-        self._stored.append(
-            stored := StoredSnapshot(Holding(snapshot, frozenset(() if staged else hosts)))
-        )
+        stored = self.catalog.add(snapshot, () if staged else hosts)
         self._arriving = world.spawn(arrive()) if staged else None
         return stored
 
@@ -358,7 +250,7 @@ class Snapshots:
                 sizes.append(max(cost.own_bytes for cost in costs))
         except Failed as error:
             self._due_time = context.clock.now() + _RETRY_SECONDS
-            self.forget_damaged(error.failure)
+            self.catalog.forget_damaged(error.failure)
             if await self._roster.roll_call(hosts):
                 context.warn(f"The snapshot of step {last.step} failed: {error}")
             return
@@ -366,7 +258,7 @@ class Snapshots:
             return  # The rest was safe already, and has had its event.
         dispersal = last.holding.snapshot.dispersal
         # New pages cost several times the copy. With that for a guide, the next would come late.
-        if not sources[last] and not (self._has_new_pages and dispersal.can_lose):
+        if not sources[last] and not (self.catalog.has_new_pages and dispersal.can_lose):
             # The next one will not have the frozen leaves.
             cost_s = stall_s + cpu_s * (world.platform == "cpu" or _COPYING_BESIDE_ACCELERATORS)
             self.interval.paid(cost_s * (sizes[-1] + 1) / (sum(sizes) + 1))
@@ -380,31 +272,15 @@ class Snapshots:
                 bytes=sum(sizes),
                 held_bytes=max(cost.held_bytes for cost in costs),
                 is_staged=self._arriving is not None,
-                is_first=not self._has_had_one,
+                is_first=not self.catalog.has_had_one,
                 can_lose=dispersal.can_lose,
                 can_lose_domain=dispersal.outlives_a_domain,
             )
         )
-        self._has_had_one = True
-        usual = range(1 if self._keeps_one else USUAL_SLOTS)
-        self.free(self._used_slots.keys() - {*usual, *self._needed_slots()})
+        self.catalog.has_had_one = True
+        self.catalog.free_spare_slots(1 if self._keeps_one else USUAL_SLOTS)
 
     def release(self, stored: StoredSnapshot) -> None:
         """A job that keeps no snapshots gives back the memory of one that is now on disk."""
-        if self.every == 0 and stored in self._stored and not stored.copied:
-            # A later one, which is being taken or waits to be written, needs the frozen leaves too.
-            is_last = self._last_taken_step <= stored.step and all(
-                one.step <= stored.step or one.part is Part.FROZEN for one in self._stored
-            )
-            frozen = (s for s in self._stored if s.part is Part.FROZEN and is_last and not s.copied)
-            self.free([one.holding.snapshot.slot for one in (stored, *frozen)])
-
-    def free(self, slots: Collection[int]) -> None:
-        self._stored = [
-            stored for stored in self._stored if stored.holding.snapshot.slot not in slots
-        ]
-        self._used_slots = {
-            slot: one for slot, one in self._used_slots.items() if slot not in slots
-        }
-        for host, slot in itertools.product(self._roster.keepers(), slots):
-            self._roster.hosts[host].call(messages.FreeSlot(slot))
+        if self.every == 0:
+            self.catalog.free_saved(stored, self._last_taken_step)

@@ -200,7 +200,7 @@ class Succession:
         assert handover, "Only a job that is under way is taken over."
         state.reached, state.members = term.leader.log.reached, handover.members
         state.platform, state.devices = handover.platform, handover.devices
-        self._snapshots.inherit(held, state.reached)
+        self._snapshots.catalog.inherit(held, state.reached)
         state.inherit(self._past)
         self._checkpointing.interval.inherit(self._past)
         # A leader that resigns has had notice, or is cut off.
@@ -300,7 +300,8 @@ class Succession:
             host.phase is HostPhase.GONE and host.departure is Departure.SILENT
             for host in map(self._known.__getitem__, self._members.values())
         )
-        cut_off = 2 * silent > len(self._members) and (too_few or not self._snapshots.best())
+        cannot_go_on = too_few or not self._snapshots.catalog.best()
+        cut_off = 2 * silent > len(self._members) and cannot_go_on
         return self.has_left or cut_off
 
     async def step_down(self) -> NoReturn:
