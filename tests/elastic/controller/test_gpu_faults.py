@@ -165,3 +165,22 @@ def test_host_that_leaves_does_not_wait_for_tuning(tuning):
     of = story(leave_while_tuning, hosts=3, seconds=200)
     last = of(events.Remesh)[-1]
     assert (last.to, last.steps_lost) == ("fsdp=1", 0)
+
+
+def test_fault_in_every_hosts_batch_is_the_programs_even_if_a_compile_meets_it_first(monkeypatch):
+    """The first host compiles ahead with a batch that the others were not yet asked for."""
+    usual, is_broken = Worker._Prefetch, False
+
+    async def prefetch(worker, request):
+        if is_broken:
+            raise RuntimeError(tiny.ECC)
+        return await usual(worker, request)
+
+    def meet_it_in_a_compile(run):
+        nonlocal is_broken
+        world, is_broken = run.controller.world, True
+        world.note(Failure(Cause.DEVICE, tiny.ECC, host=world.numbers[0]))
+
+    monkeypatch.setattr(Worker, "_Prefetch", prefetch)
+    of = story(meet_it_in_a_compile, hosts=3)
+    assert not of(events.HostLost) and "ECC_UNCORRECTABLE" in of(events.End)[0].message

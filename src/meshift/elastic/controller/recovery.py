@@ -19,7 +19,7 @@ from meshift.elastic.controller.world import World
 from meshift.elastic.job import TrainingError
 from meshift.elastic.protocol.callbacks import do_nothing
 from meshift.elastic.protocol.failure import Cause, Failed, Failure
-from meshift.elastic.protocol.messages import Describe, WorkerExit
+from meshift.elastic.protocol.messages import Describe, Prefetch, WorkerExit
 from meshift.notation import counted
 from meshift.runs.events import (
     Departure,
@@ -53,11 +53,7 @@ class Recovery:
             state.pause.reason = Reason.HOST_LOST
             state.pause.spent("world_s" if forming and not ago else "detect_s")
         if world.faults:
-            others = asyncio.ensure_future(
-                context.until(lambda: _is_everywhere(world, world.faults))
-            )
-            await context.timer.ends_within(context.deadlines.other_faults, others)
-            others.cancel()
+            await self._hear_other_faults(world, forming=forming)
         if not forming:
             await self._rescue(world, failure)
         exits = await self.retire(world)
@@ -129,6 +125,17 @@ class Recovery:
                 return _final(failure, abort, ending)
         state.join_failed |= any(host.departure is Departure.UNFIT for host in newcomers)
         return None
+
+    async def _hear_other_faults(self, world: World, *, forming: bool) -> None:
+        """Gives the other hosts time to fail in the same way, which would clear the first."""
+        context = self.context
+        if not forming:
+            # One host alone can meet the next batch, as it compiles ahead for another mesh.
+            for worker in world.on(world.mesh):
+                world.ask(worker, Prefetch())
+        others = asyncio.ensure_future(context.until(lambda: _is_everywhere(world, world.faults)))
+        await context.timer.ends_within(context.deadlines.other_faults, others)
+        others.cancel()
 
     async def _excused(self, world: World, failure: Failure) -> Failure:
         """A failure while a host has notice counts as the loss of that host.
