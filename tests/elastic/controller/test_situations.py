@@ -227,6 +227,20 @@ def test_host_whose_worker_outlives_sigkill_is_dropped():
     assert "No step ended within 40 s" in warnings(of) and meshes(of) == ["fsdp=3", "fsdp=2"]
 
 
+def test_step_that_hangs_is_found_while_other_things_keep_happening():
+    def hang_and_stir(run):
+        async def stir():
+            while True:
+                await asyncio.sleep(10)
+                run.controller.context.changed.set()
+
+        run.cluster.machines[1].workers[0].fate_in_step = "hang"
+        run.controller.world.spawn(stir())
+
+    of = story(hang_and_stir, hosts=3, seconds=90, snapshot_every=1000)
+    assert "No step ended within 40 s" in warnings(of) and meshes(of) == ["fsdp=3"] * 2
+
+
 def test_worker_that_xla_aborts_on_a_device_fault_costs_its_host():
     def abort(run):
         worker = run.cluster.machines[1].workers[0]

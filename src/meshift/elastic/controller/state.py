@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from meshift.elastic.controller.pause import Pause
 from meshift.elastic.controller.timer import Deadlines, Timer
 from meshift.elastic.job import Options
-from meshift.elastic.protocol.callbacks import do_nothing, never
+from meshift.elastic.protocol.callbacks import do_nothing
 from meshift.elastic.protocol.clock import Clock
 from meshift.elastic.protocol.failure import Cause, Failure
 from meshift.runs.events import CalledOnce, Event, Step, Warned
@@ -47,10 +47,10 @@ class Context:
             self._said.add(message)
             self.warn(message)
 
-    async def changes_within(self, seconds: float, excused: Callable[[], bool] = never) -> bool:
+    async def changes_within(self, seconds: float) -> bool:
         stirred = asyncio.ensure_future(self.changed.wait())
         try:
-            return await self.timer.ends_within(seconds, stirred, excused)
+            return await self.timer.ends_within(seconds, stirred)
         finally:
             stirred.cancel()
 

@@ -57,7 +57,7 @@ class World:
         self._failure: asyncio.Future[BaseException] = asyncio.Future()
         self.is_advancing = False
         self._interruption: Failure | None = None
-        self.has_stepped = False
+        self.has_stepped, self._times_heard = False, 0
         self.successor: World | None = None
         self.bytes_in_rank_order: dict[str, int] = {}
 
@@ -71,6 +71,7 @@ class World:
     ) -> None:
         def hear(message: Message | Failure) -> None:
             if isinstance(message, messages.Progress):
+                self._times_heard += 1
                 self.has_stepped |= any(isinstance(r, messages.StepDone) for r in message.reports)
                 if self.has_stepped:
                     self.end_pause()
@@ -224,9 +225,15 @@ class World:
             return answers
 
         async def wait(answers: "asyncio.Future[Any]", early: Callable[[], object] = never) -> None:
+            async def progress_or_end() -> None:
+                heard = self._times_heard
+                while heard == self._times_heard and not answers.done() and not early():
+                    changed.clear()
+                    await changed.wait()
+
             while not answers.done() and not early():
-                changed.clear()
-                if not await context.changes_within(seconds := patience(), self._is_excused):
+                news, seconds = self.spawn(progress_or_end()), patience()
+                if not await context.timer.ends_within(seconds, news, self._is_excused):
                     raise self._stuck("No step ended", seconds)
 
         await wait(fetched := ask_all(messages.Prefetch()), enough)
