@@ -29,7 +29,7 @@ MOVES = {
     "6 to 2x4": ("x=6", ("x",), "x=2,y=4", ("x", "y")),
     "4 rows to 3 columns": ("x=4", ("x",), "x=3", (None, "x")),
 }
-_names = map(str, itertools.count())
+_names = map("trial-{}".format, itertools.count())
 
 
 def shardings(shapes, axes, spec):
