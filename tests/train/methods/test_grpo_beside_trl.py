@@ -25,6 +25,11 @@ def by_name(job, params):
     }
 
 
+def count_from_the_prompt(module, given, named):
+    """TRL counts its left padding as positions, which matters where those are absolute."""
+    return given, named | {"position_ids": (named["attention_mask"].cumsum(1) - 1).clamp(min=0)}
+
+
 def train_with_trl(folder, job, first, calls):
     import datasets
     import peft
@@ -70,6 +75,9 @@ def train_with_trl(folder, job, first, calls):
     weights = {name.replace(".default", ""): x for name, x in trainer.model.named_parameters()}
     for name, value in first.items():
         weights[name].data.copy_(torch.from_numpy(value))
+    if trainer.model.config.model_type == "ministral3":
+        for model in (trainer.model, trainer.ref_model):
+            model.base_model.register_forward_pre_hook(count_from_the_prompt, with_kwargs=True)
     trainer.train()
     return {name: weights[name].detach().numpy() for name in first}, trainer.state.log_history
 
@@ -108,7 +116,7 @@ def test_each_family_moves_as_far_from_its_reference_as_in_trl(tmp_path, monkeyp
     write_inputs(tmp_path, with_tokenizer(write_case(tmp_path, config) / "today"))
     monkeypatch.setenv("MARKS_LOG", str(tmp_path / "calls"))
     settings = {"reward": ("tests.train.marks:noted", "tests.train.marks:sometimes:-0.2")}
-    settings |= {"sample_mesh": "expert=3" if name in MESHES else "tensor=2", "lr": 1e-3}
+    settings |= {"sample_mesh": "expert=3" if name in MESHES else "tensor=2", "lr": 3e-3}
     job = job_in(tmp_path, steps=STEPS, kl=0.5, router_aux_loss_coef=0, **settings)
     ours = [
         one["kl"] for _, one in run_steps(job, "fsdp=3" if name in MESHES else "fsdp=2", STEPS)[1:]
