@@ -197,7 +197,7 @@ def _blamed(reward: Reward, group: Group, calling: Calling) -> Iterator[None]:
         )
         last = next((one for one in reversed(frames) if one.filename == file), frames[-1])
         cause = f"{type(error).__name__}: {error} (in {last.name}, {last.filename}:{last.lineno})"
-        raise InputError(f"{who} raised {cause}") from error
+        raise InputError(f"{who} raised {cause}.") from error
 
 
 def _checked(result: Any, group: Group) -> list[float | None]:

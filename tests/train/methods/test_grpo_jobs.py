@@ -1,6 +1,7 @@
 """Whole jobs of GRPO, on hosts that are harmed and with rewards that fail."""
 
 import collections
+import contextlib
 import signal
 
 import numpy as np
@@ -21,6 +22,14 @@ def command(folder, out="run", *more, **flags):
         for one in () if name == "shuffle" else value if isinstance(value, tuple) else [value]:
             words += [f"--{name.replace('_', '-')}", one]
     return Job(folder / out, command=words, patience=400)
+
+
+def assert_undisturbed(steps, job):
+    count = 1 + max(event["step"] for event in steps)
+    expected = [one["reward"] for _, one in run_steps(job, "fsdp=1", count)[1:]]
+    assert {event["step"] for event in steps} == {*range(count)} and len({*expected}) > 3
+    found = [event["metrics"]["reward"] for event in steps]
+    np.testing.assert_allclose(found, [expected[event["step"]] for event in steps], atol=1e-9)
 
 
 def test_rewards_through_two_killed_hosts_and_a_new_one_are_those_of_an_undisturbed_run(
@@ -51,13 +60,38 @@ def test_rewards_through_two_killed_hosts_and_a_new_one_are_those_of_an_undistur
     assert 0 in held_out and {*map(len, held_out.values())} == {1}
 
     monkeypatch.setenv("MARKS_PACE", "0")
-    count = 1 + max(event["step"] for event in steps)
-    expected = [
-        one["reward"] for _, one in run_steps(job_in(tmp_path, **settings), "fsdp=1", count)[1:]
-    ]
-    assert {event["step"] for event in steps} == {*range(count)} and len({*expected}) > 3
-    found = [event["metrics"]["reward"] for event in steps]
-    np.testing.assert_allclose(found, [expected[event["step"]] for event in steps], atol=1e-9)
+    assert_undisturbed(steps, job_in(tmp_path, **settings))
+
+
+@pytest.mark.longest
+def test_rewards_through_the_deaths_of_two_leaders_are_those_of_an_undisturbed_run(
+    inputs, tmp_path, monkeypatch
+):
+    write_inputs(tmp_path, inputs / "llama")
+    monkeypatch.setenv("MARKS_LOG", str(tmp_path / "calls"))
+    monkeypatch.setenv("MARKS_PACE", "0.3")
+    settings = {"kl": 0.1, "steps": 100_000}
+    flags = {"address": "127.0.0.1", "hosts": 3, "devices_per_host": 1, "snapshot_every": 3}
+    with contextlib.ExitStack() as stack:
+        machines = [
+            stack.enter_context(command(tmp_path, "run", "--rendezvous", **settings, **flags))
+            for _ in range(3)
+        ]
+        since = machines[0].wait("step", step=3)["time"]
+        for mesh in ("fsdp=2", "fsdp=1"):
+            any_one = machines[0]
+            any_one.wait("step", any_one.wait("snapshot", since)["time"])
+            leader = any_one.events("leader")[-1]["host"]
+            pgid, since = any_one.hosts()[leader], any_one.hit(leader)
+            machines = [one for one in machines if one.process.pid != pgid]
+            since = machines[0].wait("step", since, mesh=mesh)["time"]
+        (last,) = machines
+        last.wait("step", since)
+        last.end(signal.SIGTERM)
+        assert [event["source"] for event in last.events("remesh")] == ["snapshot"] * 2
+        steps = last.events("step")
+    monkeypatch.setenv("MARKS_PACE", "0")
+    assert_undisturbed(steps, job_in(tmp_path, **settings))
 
 
 @pytest.mark.parametrize(
