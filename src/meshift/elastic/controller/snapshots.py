@@ -18,12 +18,7 @@ from meshift.elastic.protocol import messages
 from meshift.elastic.protocol.dispersal import Dispersal
 from meshift.elastic.protocol.failure import Cause, Failed, Failure
 from meshift.elastic.protocol.futures import ignore_errors
-from meshift.elastic.protocol.snapshot import (
-    USUAL_SLOTS,
-    Holding,
-    Part,
-    ShardedState,
-)
+from meshift.elastic.protocol.snapshot import USUAL_SLOTS, Holding, Part, ShardedState
 from meshift.runs.events import SnapshotTaken
 
 _RETRY_SECONDS = 10.0
@@ -105,12 +100,12 @@ class Snapshots:
         With `copy`, copies follow meanwhile, and then an event. Without, it is only for saving.
         With `may_stage` it can return sooner, once the shards are copied on the devices.
         """
-        context, started = self._context, self._context.clock.now()
+        context, catalog, started = self._context, self.catalog, self._context.clock.now()
         await self.settle()
         self._last_taken_step = world.step
         self._arriving, self._keeps_one = None, self._one_is_enough(world, sharded)
-        self.catalog.forget_after(world.step)
-        dispersal = self.catalog.dispersal(world) if copy else Dispersal(world.numbers)
+        catalog.forget_after(world.step)
+        dispersal = catalog.dispersal(world) if copy else Dispersal(world.numbers)
         if copy:
             self._begun_step, self._due_time = world.step, context.clock.now() + _RETRY_SECONDS
         # So whoever holds the snapshot has the events of the steps before it.
@@ -120,17 +115,14 @@ class Snapshots:
         for part, leaves in sharded.parts.items():
             if part is not Part.FROZEN:
                 leaves = leaves.with_tracked(tracked)
-            elif (base := self.catalog.frozen()) and (
-                not copy or self.catalog.protects(base, world)
-            ):
+            elif (base := catalog.frozen()) and (not copy or catalog.protects(base, world)):
                 continue
-            snapshot = self.catalog.new(
+            snapshot = catalog.new(
                 world, world.step, part, leaves, dispersal, keeps_one=self._keeps_one
             )
             stages = may_stage and part is not Part.FROZEN and not self._keeps_one
-            if (
-                taken := await self._take_part(world, messages.TakeSnapshot(snapshot, stages))
-            ) is None:
+            taken = await self._take_part(world, messages.TakeSnapshot(snapshot, stages))
+            if taken is None:
                 if copy:
                     context.warn(f"The snapshot of step {world.step} failed. {self.trouble}")
                 return None
