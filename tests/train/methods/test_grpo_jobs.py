@@ -1,7 +1,6 @@
 """Whole jobs of GRPO, on hosts that are harmed and with rewards that fail."""
 
 import collections
-import contextlib
 import signal
 
 import numpy as np
@@ -9,19 +8,23 @@ import pytest
 
 from meshift import elastic
 from tests.data.chatting import write_records
-from tests.elastic.jobs import Job
+from tests.elastic.jobs import Job, Machines
 from tests.train.rollouts import USUAL, calls_in, job_in, records, run_steps, write_inputs
 
 pytestmark = pytest.mark.slow
 
 
-def command(folder, out="run", *more, **flags):
+def words_of(folder, out, *more, **flags):
     given = USUAL | {"model": folder / "model", "data": folder / "prompts.jsonl"} | flags
     words = ["-m", "meshift", "train", "--out", folder / out, "--no-shuffle", *more]
     for name, value in given.items():
         for one in () if name == "shuffle" else value if isinstance(value, tuple) else [value]:
             words += [f"--{name.replace('_', '-')}", one]
-    return Job(folder / out, command=words, patience=400)
+    return words
+
+
+def command(folder, out="run", *more, **flags):
+    return Job(folder / out, command=words_of(folder, out, *more, **flags), patience=400)
 
 
 def assert_undisturbed(steps, job):
@@ -72,24 +75,21 @@ def test_rewards_through_the_deaths_of_two_leaders_are_those_of_an_undisturbed_r
     monkeypatch.setenv("MARKS_PACE", "0.3")
     settings = {"kl": 0.1, "steps": 100_000}
     flags = {"address": "127.0.0.1", "hosts": 3, "devices_per_host": 1, "snapshot_every": 3}
-    with contextlib.ExitStack() as stack:
-        machines = [
-            stack.enter_context(command(tmp_path, "run", "--rendezvous", **settings, **flags))
-            for _ in range(3)
-        ]
-        since = machines[0].wait("step", step=3)["time"]
+    words = words_of(tmp_path, "run", "--rendezvous", **settings, **flags)
+    with Machines(tmp_path / "run", command=words, patience=400) as machines:
+        for _ in range(3):
+            machines.start()
+        since = machines.wait("step", step=3)["time"]
         for mesh in ("fsdp=2", "fsdp=1"):
-            any_one = machines[0]
-            any_one.wait("step", any_one.wait("snapshot", since)["time"])
-            leader = any_one.events("leader")[-1]["host"]
-            pgid, since = any_one.hosts()[leader], any_one.hit(leader)
-            machines = [one for one in machines if one.process.pid != pgid]
-            since = machines[0].wait("step", since, mesh=mesh)["time"]
-        (last,) = machines
-        last.wait("step", since)
-        last.end(signal.SIGTERM)
-        assert [event["source"] for event in last.events("remesh")] == ["snapshot"] * 2
-        steps = last.events("step")
+            machines.wait("step", machines.wait("snapshot", since)["time"])
+            leader = machines.leader()
+            since = leader.hit(machines.events("leader")[-1]["host"])
+            leader.end()
+            since = machines.wait("step", since, mesh=mesh)["time"]
+        machines.wait("step", since)
+        machines.leader().end(signal.SIGTERM)
+        assert [event["source"] for event in machines.events("remesh")] == ["snapshot"] * 2
+        steps = machines.events("step")
     monkeypatch.setenv("MARKS_PACE", "0")
     assert_undisturbed(steps, job_in(tmp_path, **settings))
 
