@@ -86,6 +86,9 @@ def test_step_that_fails_when_it_runs_again_says_so(tmp_path):
     code, said, _ = run(tmp_path, 2, "exists", kills={5: 1})
     assert code == 1
     assert "FileExistsError" in said and "Step 3 was running again" in said
+    (tmp_path / "kill-5").unlink(missing_ok=True)
+    code, said, _ = run(tmp_path, 2, "exists", flags=["--resume"])
+    assert code == 1 and "Step 3 was running again" in said
 
 
 def test_sigterm_ends_a_scripts_children_and_a_state_moves_past_an_idle_host(tmp_path):

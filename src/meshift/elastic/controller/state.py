@@ -12,7 +12,7 @@ from meshift.elastic.job import Options
 from meshift.elastic.protocol.callbacks import do_nothing
 from meshift.elastic.protocol.clock import Clock
 from meshift.elastic.protocol.failure import Cause, Failure
-from meshift.runs.events import CalledOnce, Event, Step, Warned
+from meshift.runs.events import CalledOnce, Event, Warned
 
 
 class Context:
@@ -127,7 +127,5 @@ class JobState:
     def inherit(self, past: Iterable[Event]) -> None:
         """Takes from the log what stays done even if the job goes back."""
         for event in past:
-            if isinstance(event, Step):
-                self.furthest = max(self.furthest, event.step + 1)
-            elif isinstance(event, CalledOnce):
+            if isinstance(event, CalledOnce):
                 self.once_done = event.step, event.number

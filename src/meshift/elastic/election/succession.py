@@ -198,7 +198,8 @@ class Succession:
         self._announce()
         handover, held, self._held, state = self._handover, self._held or {}, None, self._state
         assert handover, "Only a job that is under way is taken over."
-        state.reached, state.members = term.leader.log.reached, handover.members
+        state.reached = state.furthest = term.leader.log.reached
+        state.members = handover.members
         state.platform, state.devices = handover.platform, handover.devices
         self._snapshots.catalog.inherit(held, state.reached)
         state.inherit(self._past)

@@ -89,6 +89,7 @@ class Leader:
         context = Context(options, Clock(), self._note, deadlines, number)
         past = None if folder.is_new else folder.past
         self._controller = Controller(context, cluster, job, folder.checkpoints, past, term)
+        self._controller.state.furthest = folder.reached
         while self._callers:
             self._admit(self._callers.pop())
         return self._controller
