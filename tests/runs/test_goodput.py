@@ -70,6 +70,12 @@ def test_stall_within_a_step_is_not_taken_for_work():
     assert parts(logged) == {"starting": 2, "kept": 3.5, "snapshots": 0.5}
 
 
+def test_pause_to_tune_a_step_counts_as_compiling_and_a_compile_beside_steps_does_not():
+    logged = [*begun(1), *steps(0, 2, 2, ""), event("compiled", 4, mesh="", seconds=2)]
+    logged += [event("compiled", 7, mesh="", seconds=3, stall_s=3), *steps(2, 3, 7, "")]
+    assert parts(logged) == {"starting": 2, "kept": 3, "compile": 3}
+
+
 def test_steps_that_the_controller_hears_of_late_lose_no_time():
     late = [one | {"time": EPOCH + 6} for one in steps(1, 4, 3, "")]
     assert parts([*begun(1), *steps(0, 1, 2, ""), *late]) == {"starting": 2, "kept": 4}

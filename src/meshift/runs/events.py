@@ -283,6 +283,8 @@ class Compiled(Event, frozen=True, kw_only=True, tag="compiled"):
     mesh: str
     seconds: Seconds = 0.0
     """How long the compile took."""
+    stall_s: Seconds = 0.0
+    """How long training stood still to tune a GPU's step. Other waits are in a `remesh` event."""
 
 
 class Standby(Event, frozen=True, kw_only=True, tag="standby"):

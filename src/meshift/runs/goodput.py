@@ -32,7 +32,7 @@ PARTS = {
 }
 """Each part's key, and its name in a sentence."""
 
-_STALLS = ("snapshots", "checkpoints", "evaluating")
+_STALLS = ("snapshots", "checkpoints", "evaluating", "compile")
 _LEAST_SHOWN = 0.0005
 _MOST_IN_A_SENTENCE = 4
 
@@ -141,6 +141,8 @@ class Ledger:
                 self._stall("checkpoints", event.stall_s, event.seconds)
             case events.Eval():
                 self._stall("evaluating", event.seconds, event.seconds)
+            case events.Compiled():
+                self._stall("compile", event.stall_s, event.seconds)
             case events.Start():
                 self._start(event)
             case events.HostUp():

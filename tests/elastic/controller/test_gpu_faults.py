@@ -156,6 +156,27 @@ def test_step_that_was_compiled_ahead_is_tuned_once_its_mesh_has_lasted(tuning):
     ]
 
 
+def test_new_leader_that_has_compiled_nothing_is_in_no_hurry_to_tune(tuning, monkeypatch):
+    usual = Worker._Compile
+
+    async def slowly(worker, request):
+        await asyncio.sleep(30 * (not request.idle))
+        return await usual(worker, request)
+
+    def lose_leader(run):
+        run.leader.site.machine.die()
+
+    def add(run):
+        run.add_machine()
+
+    monkeypatch.setattr(Worker, "_Compile", slowly)
+    options = {"hosts": 4, "seconds": 250, "snapshot_every": 10**6, "kind": Rendezvous}
+    of = story(lose_leader, add, lose_leader, bool, bool, **options)
+    (tuned,) = (event for event in of(events.Compiled) if event.stall_s)
+    assert len(of(events.Leader)) == 3 and tuned.stall_s >= tuning.seconds
+    assert tuned.time - of(events.WorldFormed)[-1].time > 20 * 30
+
+
 def test_host_that_leaves_does_not_wait_for_tuning(tuning):
     def leave_while_tuning(run):
         tuning.seconds = 1000

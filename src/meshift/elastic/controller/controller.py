@@ -75,8 +75,7 @@ class Controller:
         self.state.inherit(past)
         worlds = [event for event in past if isinstance(event, events.WorldFormed)]
         self.state.platform = worlds[-1].platform if worlds else ""
-        overruled = decide.overruled_until(context.options.mesh, past, step)
-        self.schedule = MeshSchedule(context, step, overruled)
+        self.schedule = MeshSchedule(context, step, past)
         self.world = World(context, -1)
         self._main: asyncio.Task[Result] | None = None
         self._term = term(self)

@@ -16,7 +16,7 @@ from meshift.elastic.protocol.messages import MOST_STEPS, CompiledStep, Depth
 from meshift.elastic.protocol.snapshot import ShardedState
 from meshift.errors import LayoutError
 from meshift.notation import bytes_text, counted
-from meshift.runs.events import Compiled
+from meshift.runs.events import Compiled, Event
 
 _MOST_PROGRAMS = 128
 _Key = tuple[str, tuple[int, ...]]
@@ -35,9 +35,13 @@ class Choice:
 
 
 class MeshCatalog:
-    """Outlives generations, so that a new world finds its step compiled."""
+    """Outlives generations, so that a new world finds its step compiled.
 
-    def __init__(self, context: Context) -> None:
+    Attributes:
+        longest_compile_s: Of the `past` too, as a leader that inherits its steps may compile none.
+    """
+
+    def __init__(self, context: Context, past: Iterable[Event]) -> None:
         self._context = context
         self._verdicts: dict[tuple[str, Depth], messages.Surveyed | Failure] = {}
         self._compiled: dict[_Key, CompiledStep] = {}
@@ -45,7 +49,8 @@ class MeshCatalog:
         # The generation, and the number of a script's calls, that each was last compiled for.
         self._covers: dict[_Key, tuple[int, int]] = {}
         self._loads: dict[str, int] = {}
-        self.longest_compile_s = 0.0
+        compiles = (event.seconds for event in past if isinstance(event, Compiled))
+        self.longest_compile_s = max(compiles, default=0.0)
 
     @property
     def is_compiling(self) -> bool:

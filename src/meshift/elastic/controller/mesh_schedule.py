@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
 from meshift.elastic.controller import decide
@@ -16,7 +17,7 @@ from meshift.elastic.protocol.failure import Cause, Failed
 from meshift.elastic.protocol.messages import Depth, HandoverState
 from meshift.errors import MeshiftError
 from meshift.notation import counted
-from meshift.runs.events import Remesh
+from meshift.runs.events import Event, Remesh
 
 
 class MeshSchedule:
@@ -29,8 +30,10 @@ class MeshSchedule:
         requests: Meshes that `meshift remesh` asked for, and where its answers go.
     """
 
-    def __init__(self, context: Context, step: int, overruled_until: int) -> None:
-        self._context, self._options, self.catalog = context, context.options, MeshCatalog(context)
+    def __init__(self, context: Context, step: int, past: Sequence[Event]) -> None:
+        self._context, self._options = context, context.options
+        self.catalog = MeshCatalog(context, past)
+        overruled_until = decide.overruled_until(self._options.mesh, past, step)
         self.wanted, self.planned = decide.in_effect(
             self._options.mesh, self._options.remesh, step, since=overruled_until
         )

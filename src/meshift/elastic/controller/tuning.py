@@ -1,5 +1,6 @@
 """Replaces a GPU's untuned step by a tuned one, once its mesh has lasted."""
 
+import math
 from collections.abc import Callable
 
 from meshift.elastic.controller import decide
@@ -24,14 +25,16 @@ class Tuning:
         # How many calls a script had made when each mesh was tuned.
         self._tuned: dict[str, int] = {}
 
-    def overdue(self) -> bool:
-        world, catalog, now = self._world, self._catalog, self._context.clock.now()
+    def due_time(self) -> float:
+        world = self._world
         if world.platform != "gpu" or self._tuned.get(world.mesh) == world.calls:
-            return False
+            return math.inf
         if world.mesh != self._mesh:
-            self._mesh, self._since = world.mesh, now
-        wait = max(LEAST_SECONDS, catalog.longest_compile_s / MOST_SHARE)
-        return now >= self._since + wait and not catalog.is_compiling
+            self._mesh, self._since = world.mesh, self._context.clock.now()
+        return self._since + max(LEAST_SECONDS, self._catalog.longest_compile_s / MOST_SHARE)
+
+    def overdue(self) -> bool:
+        return self._context.clock.now() >= self.due_time() and not self._catalog.is_compiling
 
     async def tune(self, is_ending: Callable[[], object]) -> None:
         """While no step runs. It gives way once that `is_ending`, as after a notice."""
@@ -52,4 +55,5 @@ class Tuning:
             return context.warn(f"The step for mesh {world.mesh} could not be tuned. {error}")
         catalog.longest_compile_s = max(catalog.longest_compile_s, self._since - started)
         if await catalog.swap(world, step):
-            context.log(Compiled(mesh=world.mesh, seconds=context.clock.now() - started))
+            seconds = context.clock.now() - started
+            context.log(Compiled(mesh=world.mesh, seconds=seconds, stall_s=seconds))
