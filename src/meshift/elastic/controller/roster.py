@@ -85,7 +85,7 @@ class Host:
     silence: float = 0.0
     beat: messages.Beat = field(default_factory=messages.Beat)
     standby: "asyncio.Future[Worker] | None" = None
-    steps: dict[tuple[str, tuple[int, ...]], messages.CompiledStep] = field(default_factory=dict)
+    steps: tuple[messages.CompiledStep, ...] = ()
     workers: dict[int, "Worker"] = field(default_factory=dict)
 
     @property

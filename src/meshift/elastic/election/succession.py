@@ -96,11 +96,12 @@ class Succession:
 
     def share_steps(self) -> None:
         steps = self._schedule.catalog.spare_steps()
+        compiled = tuple(step.compiled for step in steps)
         for host in self._roster.hosts.values():
-            for step in steps:
-                if host.keeper and host.steps.get((step.mesh, step.used)) is not step.compiled:
+            if host.keeper:
+                held, host.steps = set(map(id, host.steps)), compiled
+                for step in (step for step in steps if id(step.compiled) not in held):
                     host.keeper.send(step)
-            host.steps = {(one.mesh, one.used): one.compiled for one in steps if host.keeper}
 
     @property
     def is_fenced(self) -> bool:
@@ -211,7 +212,7 @@ class Succession:
         self._schedule.catalog.inherit(term.keeper.spare_steps.values())
         for host in self._roster.hosts.values():
             if host.number in state.members:
-                host.steps = {key: one.compiled for key, one in term.keeper.spare_steps.items()}
+                host.steps = tuple(one.compiled for one in term.keeper.spare_steps.values())
         # A spare whose worker is ready steps in at once, but has yet to tell this leader so.
         spares = (host for host in self._roster.usable() if host.number not in state.members)
         if standbys := [host.standby for host in spares if host.standby]:

@@ -55,7 +55,7 @@ class Share:
     def record_bytes(self) -> int:
         return self.is_coded * _CODER_HEADER_BYTES + self.block_bytes + CHECKSUM_BYTES
 
-    @property
+    @cached_property
     def piece_bytes(self) -> int:
         return self.stripes * self.record_bytes
 
