@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks.elastic import modelled_fleet
+from benchmarks.elastic.replaying import quiet_parts, replay
 from benchmarks.elastic.spot_trace import Change, host_seconds, kept_by_restarts, read_trace
 from meshift.runs import events
 
@@ -60,7 +60,7 @@ def test_machine_that_is_back_in_the_same_instant_costs_a_restart():
 
 
 def test_replay_goes_on_from_memory_and_keeps_no_more_than_its_costs_allow(changes):
-    run = modelled_fleet.replay(changes, 900, notices=False)
+    run = replay(changes, 900, notices=False)
     sources = [e.source.value for e in run.log if isinstance(e, events.WorldFormed)]
     assert not run.violations and sources == ["init", "snapshot"] and not run.fall_backs
     most = 3 * (600 - 30 - 10 - 120) + 2 * (300 - 10)
@@ -72,19 +72,26 @@ def test_replay_goes_on_from_memory_and_keeps_no_more_than_its_costs_allow(chang
 def test_fleet_falls_to_one_host_and_to_none_and_its_machines_come_back(notices):
     marks = ["0+a", "0+b", "700-a", "1200-b", "1500+a", "1530+b", "1560-b", "1570+b"]
     changes = [Change(float(mark[:-2]), mark[-2] == "+", mark[-1]) for mark in marks]
-    run = modelled_fleet.replay(changes, 2500, notices=notices)
+    run = replay(changes, 2500, notices=notices)
     last = [e for e in run.log if isinstance(e, events.WorldFormed)][-1]
     assert not run.violations and run.fall_backs == 1 and len(last.hosts) == 2
     assert 0.6 < run.kept / host_seconds(changes, 2500) < 0.9
 
 
 @pytest.mark.slow
-def test_skipping_quiet_time_changes_the_goodput_little():
-    changes = [Change(0.0, True, name) for name in "abcd"]
-    changes += [Change(1200.0, False, "a"), Change(2200.0, True, "a")]
-    whole, short = (
-        modelled_fleet.replay(changes, 3000, notices=False, skips=skips) for skips in (False, True)
-    )
-    assert short.skipped > 0.5 * host_seconds(changes, 3000) and not whole.skipped
-    kept = short.kept + short.skipped * modelled_fleet.quiet_goodput(4, 3000)
-    assert kept == pytest.approx(whole.kept, rel=0.02)
+@pytest.mark.parametrize("notices", [False, True])
+def test_skipping_changes_neither_the_worlds_nor_the_tuning_and_the_goodput_little(notices):
+    marks = ["0+a", "0+b", "0+c", "0+d", "1200-a", "4300+a", "4310+e", "4700-b", "4720-c"]
+    changes = [Change(float(mark[:-2]), mark[-2] == "+", mark[-1]) for mark in marks]
+    possible, quiet = host_seconds(changes, 5200), quiet_parts(4, 5200 / 4)
+    whole, short = (replay(changes, 5200, notices=notices, skips=x) for x in (False, True))
+    assert short.skipped > 0.6 * possible and not whole.skipped and not short.violations
+
+    def story(run):
+        tuned = [e.mesh for e in run.log if isinstance(e, events.Compiled) and e.stall_s]
+        return [e.mesh for e in run.log if isinstance(e, events.WorldFormed)], tuned
+
+    assert story(short) == story(whole) and story(whole)[1] == ["fsdp=3"]
+    exact, shares = whole.shares(possible, {}), short.shares(possible, quiet)
+    assert shares["kept"] == pytest.approx(exact["kept"], abs=0.02)
+    assert shares["idle"] == pytest.approx(exact["idle"], rel=0.2)
