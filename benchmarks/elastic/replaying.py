@@ -156,9 +156,12 @@ class _Player:
 
 def replay(changes, end, *, notices, skips=False, report=bool):
     """The trace up to its second `end`. Now and then, `report` is told the second it is at."""
-    player = _Player(_timeline(changes, end, notices), skips, report)
+    player = _Player(timeline := _timeline(changes, end, notices), skips, report)
+    first = {name for seconds, _, name, _ in timeline if not seconds}
+    # One that is taken back before it has joined would be waited for in vain.
+    first -= {name for at, what, name, _ in timeline if at < _CALM_S and what != "arrives"}
     options = dict.fromkeys(["snapshot_every", "snapshot_copies", "checkpoint_every"])
-    options["hosts"] = sum(change.arrives and not change.seconds for change in changes)
+    options["hosts"] = max(1, len(first))
     options |= {"min_hosts": 1, "devices_per_host": 1, "racks": 1, "scripted": False}
     options |= {"host_timeout": model.TIMEOUT_S, "vouched_timeout": model.VOUCHED_TIMEOUT_S}
     real = {"DEADLINES": Deadlines(tick=model.TICK_S), "Machine": model.Machine}

@@ -16,9 +16,9 @@ def least_hosts(context: Context, roster: Roster, state: JobState) -> int:
     options = context.options
     # The chips of a TPU slice are wired together, and form no world without all its hosts.
     is_slice = state.platform == "tpu"
-    if not state.members:
-        takes_fewer = (roster.losses or state.takes_fewer) and not is_slice
-        return options.min_hosts if takes_fewer else options.hosts
+    takes_fewer = (roster.losses or state.takes_fewer) and not is_slice
+    if not state.members and not takes_fewer:
+        return options.hosts
     return max(options.min_hosts, state.too_few + 1, len(state.members) if is_slice else 0)
 
 

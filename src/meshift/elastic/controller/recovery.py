@@ -89,7 +89,7 @@ class Recovery:
             everywhere=_is_everywhere(world, blamed),
             newcomers=[host.number for host in newcomers],
             unequal=forming and len(set(counts)) > 1 and not state.evens_out,
-            shrunk=0 < sum(world.devices) < state.devices and not world.has_stepped,
+            shrunk=self._has_shrunk(world) and not world.has_stepped,
             replaceable=roster.cluster.replaces_workers,
         )
         why = describe(failure)
@@ -125,6 +125,11 @@ class Recovery:
                 return _final(failure, abort, ending)
         state.join_failed |= any(host.departure is Departure.UNFIT for host in newcomers)
         return None
+
+    def _has_shrunk(self, world: World) -> bool:
+        if not self.state.devices:  # A fleet that has vanished may come back a host at a time.
+            return len(world.hosts) < self.context.options.hosts
+        return 0 < sum(world.devices) < self.state.devices
 
     async def _hear_other_faults(self, world: World, *, forming: bool) -> None:
         """Gives the other hosts time to fail in the same way, which would clear the first."""

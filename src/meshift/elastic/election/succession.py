@@ -154,9 +154,8 @@ class Succession:
     async def _keep_beating(self) -> None:
         context, waited = self._context, 0.0
         timeout = context.options.host_timeout
-        has_trained = any(isinstance(event, events.WorldFormed) for event in self._past)
-        # A leader that went before the first step is a lost host, like any other.
-        has_begun = has_trained or self._term.handover is not None
+        # Hosts that went before the first step are lost, like any others.
+        has_begun = bool(self._past) or self._term.handover is not None
         while True:
             self._roster.tell_all(messages.Beat())
             await context.clock.sleep(pause := min(timeout / 8, 1.0))
