@@ -19,7 +19,7 @@ from tests.elastic.simulation import machines, network, rendezvous
 from tests.elastic.simulation.clock import NEVER, sleep
 from tests.elastic.simulation.scenario import play
 
-_CALM_S, _LOOK_S, _QUIET_S = 1.0, 0.25, 350
+_JOIN_S, _CALM_S, _LOOK_S, _QUIET_S = 1.0, 1.0, 0.25, 350
 _CHANGES_A_SWEEP = 100
 
 
@@ -62,7 +62,8 @@ def _timeline(changes, end, notices):
         if arrives:
             came[machine] = seconds
         elif notices:
-            found.append((max(came[machine], seconds - model.NOTICE_S), "notice", machine, seconds))
+            joined = min(came[machine] + _JOIN_S, seconds)
+            found.append((max(joined, seconds - model.NOTICE_S), "notice", machine, seconds))
         found.append((seconds, "arrives" if arrives else "dies", machine, seconds))
     early = (one for one in found if one[0] < end)
     return [*sorted(early, key=lambda one: one[0]), (end, "ends", "", end)]
@@ -159,7 +160,7 @@ def replay(changes, end, *, notices, skips=False, report=bool):
     player = _Player(timeline := _timeline(changes, end, notices), skips, report)
     first = {name for seconds, _, name, _ in timeline if not seconds}
     # One that is taken back before it has joined would be waited for in vain.
-    first -= {name for at, what, name, _ in timeline if at < _CALM_S and what != "arrives"}
+    first -= {name for at, what, name, _ in timeline if at < _JOIN_S and what != "arrives"}
     options = dict.fromkeys(["snapshot_every", "snapshot_copies", "checkpoint_every"])
     options["hosts"] = max(1, len(first))
     options |= {"min_hosts": 1, "devices_per_host": 1, "racks": 1, "scripted": False}

@@ -78,6 +78,13 @@ def test_fleet_falls_to_one_host_and_to_none_and_its_machines_come_back(notices)
     assert 0.6 < run.kept / host_seconds(changes, 2500) < 0.9
 
 
+@pytest.mark.parametrize("notices", [False, True])
+@pytest.mark.parametrize("gone_at", [0.01, 30.0])
+def test_job_starts_although_one_of_its_first_machines_goes_at_once(notices, gone_at):
+    changes = [*(Change(0.0, True, name) for name in "abc"), Change(gone_at, False, "b")]
+    assert replay(changes, 400, notices=notices).kept > 2 * 150
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("notices", [False, True])
 def test_skipping_changes_neither_the_worlds_nor_the_tuning_and_the_goodput_little(notices):

@@ -81,6 +81,19 @@ def test_new_job_that_has_lost_a_host_it_needs_waits_for_another(monkeypatch, ne
     assert [len(world.hosts) for world in of(events.WorldFormed)] == [3] and not of(events.End)
 
 
+def test_job_that_began_on_the_first_machine_takes_those_that_have_come_since(
+    monkeypatch, needs_three
+):
+    slowed(monkeypatch, Worker, "_Prepare", 20)
+
+    async def script(run):
+        for _ in range(3):
+            run.add_machine()
+
+    of = early(script, hosts=1)
+    assert [len(world.hosts) for world in of(events.WorldFormed)] == [4] and not of(events.End)
+
+
 def test_job_that_all_its_hosts_cannot_hold_ends_with_the_reason(needs_three):
     async def whole(run):
         run.start()

@@ -12,7 +12,7 @@ from meshift.elastic.protocol.failure import Cause, Failed, Failure
 from meshift.elastic.protocol.futures import ignore_errors
 from meshift.elastic.protocol.link import Peer
 from meshift.elastic.protocol.snapshot import Part, ShardedState
-from meshift.errors import PeerError
+from meshift.errors import LayoutError, PeerError
 from meshift.transfer.layout import Layout
 from meshift.transfer.scheduler import moves
 from tests.elastic.simulation.clock import NEVER, Process, VirtualClock, now, sleep
@@ -374,6 +374,8 @@ class Worker:
         return messages.Probed(self.machine.slowness)
 
     async def _Survey(self, request):
+        if devices_of(request.mesh) < self.cluster.least_devices:
+            raise LayoutError("The state does not fit.")
         return messages.Surveyed(sharded(request.mesh, self.cluster.disk.freezes), ())
 
     async def _Compile(self, request):
@@ -484,7 +486,7 @@ class Cluster:
 
     finds_hosts, replaces_workers = False, True
     worker_class, script, collectives_hang = Worker, None, False
-    racks = 1
+    racks = least_devices = 1
 
     def __init__(self, chance, judge, disk, hosts, devices):
         self.chance, self.judge, self.disk, self.devices = chance, judge, disk, devices

@@ -197,6 +197,9 @@ class Run:
         if options.get("scripted", bool(program) or seed % 7 % 2 == 1):
             self._take_script(random.Random(f"script {seed}"), program, options)
         self.options = dataclasses.replace(self.options, **options)
+        # Some jobs need over half of their devices, and must wait when fewer are left.
+        is_large = seed % 11 == 10 and not self.script
+        self.least_devices = 1 + is_large * self.options.hosts * self.options.devices_per_host // 2
         self.judge.checkpoints = self.options.checkpoint_every != 0
         self.disk, self.fault_count = (
             Disk(self.judge, freezes=seed % 3 == 2),
@@ -229,6 +232,7 @@ class Run:
         devices = self.options.devices_per_host
         self.cluster = Cluster(self.chance, self.judge, self.disk, hosts, devices)
         self.cluster.collectives_hang, self.cluster.racks = self.collectives_hang, self.racks
+        self.cluster.least_devices = self.least_devices
         if self.script:
             self.cluster.worker_class, self.cluster.script = ScriptWorker, self.script
         self.judge.cluster, self.judge.trouble = self.cluster, 0

@@ -195,7 +195,7 @@ class Abort:
         newcomers: Those that were being added to the job.
         unequal: The world was forming, of hosts with different numbers of devices.
         shrunk: It has fewer devices than the last that ran a step, and has run none. Where none
-            has since the job's start, it has fewer hosts than the job was to start with.
+            has since the job's start, it has fewer hosts than were asked for, or are there now.
         replaceable: Whether workers can be started anew.
     """
 

@@ -128,7 +128,8 @@ class Recovery:
 
     def _has_shrunk(self, world: World) -> bool:
         if not self.state.devices:  # A fleet that has vanished may come back a host at a time.
-            return len(world.hosts) < self.context.options.hosts
+            at_hand = len(self.roster.next_world(world.numbers))
+            return len(world.hosts) < max(self.context.options.hosts, at_hand)
         return 0 < sum(world.devices) < self.state.devices
 
     async def _hear_other_faults(self, world: World, *, forming: bool) -> None:
