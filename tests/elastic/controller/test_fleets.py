@@ -251,6 +251,21 @@ def test_silence_costs_five_seconds_where_most_hosts_can_vouch(
     assert all(least < one.time - 60 < most for one in lost)
 
 
+def test_compile_that_a_second_silent_host_cuts_short_counts_as_compiling(real_times, monkeypatch):
+    async def script(run):
+        slowed(monkeypatch, Worker, "_Compile", 30)
+        for lost in (5, 1):
+            for machine in up(run)[-lost:]:
+                machine.cable.down_until = NEVER
+                machine.die()
+            await asyncio.sleep(20)
+        await asyncio.sleep(30)
+
+    _, of = fleet(script, hosts=12, racks=1, **real_times)
+    (pause,) = of(events.Remesh)
+    assert pause.hosts == 6 and pause.detect_s < 13 and pause.compile_s > 40
+
+
 def test_host_timeout_that_the_user_gives_holds():
     given = Options.of(JobOptions(host_timeout=20))
     assert (given.host_timeout, given.vouched_timeout) == (20, None)

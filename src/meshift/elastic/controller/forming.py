@@ -65,8 +65,8 @@ class Forming:
 
         ready = schedule.catalog.ready(world, world.mesh, idle=True)
         if world.memory:
-            await ready  # A state that does not fit is better refused than tried.
-            pause.spent("compile_s")
+            # A state that does not fit is better refused than tried.
+            await pause.wait("compile_s", ready)
         seconds = context.deadlines.moving(sharded.bytes_on_devices)
         source, crossed = await self._give_state(world, seconds)
         cost = {"bytes_moved": sharded.bytes_on_devices, "bytes_between_hosts": crossed}
@@ -77,8 +77,7 @@ class Forming:
         self.checkpointing.inputs.go_back(world.step, source)
         if context.options.scripted:
             pause.spent("move_s")
-            await ready
-            pause.spent("compile_s")
+            await pause.wait("compile_s", ready)
             # The script goes on from `self.state` to its loop.
             await world.advance(world.step, bool, lambda: context.deadlines.move)
             pause.spent("world_s")
@@ -90,7 +89,7 @@ class Forming:
                 if host not in world.hosts:
                     self.roster.drop(host, host.departure)
         pause.spent("move_s")
-        await ready
+        await pause.wait("compile_s", ready)
         if not state.members:
             await world.call(world.on(world.mesh), messages.Prefetch(), seconds)
         pause.spent("compile_s")

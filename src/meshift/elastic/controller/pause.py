@@ -1,6 +1,6 @@
 """The time for which training stands still, and what it went on."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
 from meshift.elastic.protocol.callbacks import do_nothing
@@ -28,12 +28,22 @@ class Pause:
         self.reason, self._clock, self._mesh, self._reached = reason, clock, mesh, reached
         self._since = clock.now() - ago
         self._parts: dict[str, Any] = {}
+        self._awaited: Part = "world_s"
         self.on_end: Callable[[Remesh], object] = do_nothing
 
-    def spent(self, part: Part) -> None:
-        now = self._clock.now()
-        self._parts[part] = self._parts.get(part, 0.0) + now - self._since
-        self._since = now
+    def spent(self, part: Part, ago: float = 0.0) -> None:
+        until = max(self._since, self._clock.now() - ago)
+        self._parts[part] = self._parts.get(part, 0.0) + until - self._since
+        self._since, self._awaited = until, "world_s"
+
+    async def wait(self, part: Part, work: Awaitable[object]) -> None:
+        self._awaited = part
+        await work
+        self.spent(part)
+
+    def cut_short(self, ago: float) -> None:
+        """A world failed as it formed, through a host that has been silent for so long."""
+        self.spent(self._awaited, ago)
 
     def event(self, step: int, mesh: str, hosts: int, source: Source, **cost: Any) -> Remesh:
         return Remesh(

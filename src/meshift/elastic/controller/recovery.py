@@ -51,7 +51,9 @@ class Recovery:
                 context.clock, Reason.HOST_LOST, mesh, state.reached, ago
             )
             state.pause.reason = Reason.HOST_LOST
-            state.pause.spent("world_s" if forming and not ago else "detect_s")
+            if forming:
+                state.pause.cut_short(ago)
+            state.pause.spent("detect_s")
         if world.faults:
             await self._hear_other_faults(world, forming=forming)
         if not forming:
