@@ -61,6 +61,25 @@ def test_two_of_three_commands_die_with_their_machine_or_domain(tmp_path, name, 
         assert_undisturbed(machines.events())
 
 
+@pytest.mark.slow
+def test_first_machine_to_come_back_waits_for_the_memory_of_a_second(tmp_path):
+    """The step needs about 16 KiB on one device, and 13 on each of two."""
+    options = {"hosts": 2, "hbm": 15 << 10, "host_timeout": 4, "checkpoint_every": 4}
+    with Machines(tmp_path / "run", **options, **DEFAULTS) as machines:
+        jobs = [machines.start() for _ in range(2)]
+        since = lose(machines, jobs, machines.wait("checkpoint")["time"])["time"]
+        machines.start()
+        back = machines.wait("start", after=since)["time"]
+        refused = machines.wait("warning", after=back)
+        assert "cannot go on with 1 host" in refused["message"]
+        assert machines.wait("waiting", after=refused["time"])["min_hosts"] == 2
+        machines.start()
+        world = machines.wait("world", after=back)
+        assert (world["source"], len(world["hosts"])) == ("checkpoint", 2) and world["step"]
+        machines.wait("step", after=world["time"])
+        assert_undisturbed(machines.events())
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [({"domain": "a"}, "only for rendezvous"), ({"domain": "", "rendezvous": True}, "be a name")],

@@ -198,8 +198,8 @@ class Run:
             self._take_script(random.Random(f"script {seed}"), program, options)
         self.options = dataclasses.replace(self.options, **options)
         # Some jobs need over half of their devices, and must wait when fewer are left.
-        is_large = seed % 11 == 10 and not self.script
-        self.least_devices = 1 + is_large * self.options.hosts * self.options.devices_per_host // 2
+        is_large, given = seed % 11 == 10 and not self.script, self.options
+        self.least_devices = 1 + (is_large and given.hosts * given.devices_per_host // 2)
         self.judge.checkpoints = self.options.checkpoint_every != 0
         self.disk, self.fault_count = (
             Disk(self.judge, freezes=seed % 3 == 2),
