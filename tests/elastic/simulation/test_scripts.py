@@ -7,8 +7,10 @@ import pytest
 from meshift.elastic.controller.forming import Forming
 from meshift.elastic.controller.input_records import InputRecords
 from meshift.elastic.protocol import messages
+from meshift.elastic.protocol.failure import Cause, Failed, Failure
 from meshift.runs import events
 from tests.elastic.simulation.judge import Judge
+from tests.elastic.simulation.machines import Machine
 from tests.elastic.simulation.rendezvous import Rendezvous
 from tests.elastic.simulation.scenario import Run, play
 from tests.elastic.simulation.scripts import Exit, Loop, Script, Slip
@@ -68,6 +70,22 @@ def later(seconds, act, run):
 
 def ask_for(mesh):
     return lambda run: run.command(messages.ChangeMesh(mesh))
+
+
+def test_loop_end_is_saved_from_the_workers_if_its_snapshot_is_damaged(kind, monkeypatch):
+    write, spoilt, step = Machine.write, [], LOOPS[0].end
+
+    async def find_damage(machine, asked, shards):
+        snapshot = asked.holding.snapshot
+        if snapshot.step == step and not spoilt:
+            spoilt.append(snapshot.serial)
+            machine.judge.found_damaged.add(snapshot.serial)
+            raise Failed(Failure(Cause.PEER, "It is damaged.", damaged=snapshot.serial))
+        return await write(machine, asked, shards)
+
+    monkeypatch.setattr(Machine, "write", find_damage)
+    of = story(kind, Script(LOOPS, None, 1), snapshot_every=0)
+    assert spoilt and step in [saved.step for saved in of(events.CheckpointSaved)]
 
 
 @pytest.mark.parametrize("every", [4, 0])

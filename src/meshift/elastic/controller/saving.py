@@ -80,7 +80,7 @@ class Saving:
         if not stored or not saves:
             return
         if self._loop_ends_s < _LOOP_END_SECONDS + _LOOP_END_SHARE * (started - self._began):
-            await checkpointing.save(stored)
+            await self._save(stored)
             self._loop_ends_s += context.clock.now() - started
             return
 
@@ -122,9 +122,16 @@ class Saving:
             self.checkpointing.give_up(world.step, self.snapshots.trouble)
         return stored
 
+    async def _save(self, stored: StoredSnapshot | None) -> None:
+        """A snapshot that hosts left behind may prove damaged, but the workers have the state."""
+        checkpointing, catalog = self.checkpointing, self.snapshots.catalog
+        await checkpointing.save(stored)
+        if stored and checkpointing.lacks(stored.step) and not catalog.whole_like(stored):
+            await checkpointing.save(await self._snapshot_to_save(copy=False))
+
     async def save_now(self) -> None:
         if self.checkpointing.lacks(self.world.step):
-            await self.checkpointing.save(await self.snapshot(copy=False))
+            await self._save(await self.snapshot(copy=False))
 
     async def save_last(self) -> str:
         """Returns why the last step is not saved, if it should be."""
@@ -134,7 +141,7 @@ class Saving:
             if self.snapshots.every != 0:  # `finish` may give the state away before it fails.
                 await self.snapshot(copy=False)
         elif checkpointing.lacks(step):
-            await checkpointing.save(await self._snapshot_to_save(copy=False))
+            await self._save(await self._snapshot_to_save(copy=False))
             if checkpointing.lacks(step):
                 return checkpointing.failed.get(step, "A host that held the state is gone.")
         return ""
