@@ -7,6 +7,7 @@ import pytest
 
 from meshift.runs import events
 from meshift.runs.margin import Margin
+from tests.elastic.simulation.machines import Worker
 from tests.elastic.simulation.rendezvous import Rendezvous
 from tests.elastic.simulation.scenario import Run, play
 from tests.elastic.simulation.scripts import Loop, Script
@@ -107,6 +108,19 @@ def test_damaged_piece_costs_nothing_while_there_is_a_spare():
 def test_damaged_snapshots_are_passed_over_for_the_checkpoint():
     of = after(damage(1), hosts=3, snapshot_every=1000, checkpoint_every=5)
     assert sources(of) == ["checkpoint"] and "damaged" in of(events.Warned)[0].message
+
+
+def test_damaged_snapshots_do_not_count_as_crashes_in_a_row(monkeypatch):
+    usual, crashes = Worker._FromCheckpoint, [1, 2]
+
+    async def crash_twice(worker, request):
+        if worker.rank == 0 and crashes and crashes.pop():
+            worker.crash()
+        return await usual(worker, request)
+
+    monkeypatch.setattr(Worker, "_FromCheckpoint", crash_twice)
+    of = after(damage(1), hosts=3, snapshot_every=1000, checkpoint_every=5)
+    assert sources(of) == ["checkpoint"] and not crashes and not of(events.End)
 
 
 def test_log_says_how_many_can_be_lost_at_each_moment():

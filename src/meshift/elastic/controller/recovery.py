@@ -43,7 +43,7 @@ class Recovery:
         context, state, roster = self.context, self.state, self.roster
         forming, state.phase = state.phase is JobPhase.FORMING, JobPhase.RECOVERING
         self.snapshots.interval.failures += not forming
-        self.snapshots.catalog.forget_damaged(failure)
+        is_damaged = self.snapshots.catalog.forget_damaged(failure)
         world.end_pause()
         if state.members:
             ago, mesh = roster.silence, self.schedule.current
@@ -74,7 +74,8 @@ class Recovery:
             failure = find_divergence(world.at_work(tallies)) or failure
         if failure.cause is Cause.DIVERGED:
             return await self._go_back_to(failure)
-        if not lost:
+        # Neither a lost host nor a damaged snapshot can fail the next world too.
+        if not lost and not is_damaged:
             state.aborts.append(failure.cause)
             state.aborted_at = state.aborted_at if forming and state.aborts[1:] else state.reached
         newcomers = [
