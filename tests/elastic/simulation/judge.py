@@ -115,17 +115,22 @@ class Judge:
             later = (one for one in self.bases.values() if one.serial > snapshot.serial)
             sound = [one for one in later if self._replaces(one, snapshot)]
             is_spare = sound or not self._is_whole(snapshot)
+            if not is_spare and self._lacking(snapshot):
+                # A deposed leader has overwritten its own part, so it is no safer than a later one.
+                is_spare = any(map(self._is_whole, self._held_after(snapshot)))
             self.check(is_spare, Rule.FROZEN_PART_OUTLIVES_THE_NEXT, "It is dropped too soon.")
             # Of one that its owner's death cut short, the controller may not know that it is whole.
             self._base = sound[-1] if sound and self._is_whole(snapshot) else snapshot
         needed = snapshot is self._announced and self._is_whole(snapshot)
         if needed and self.term:
             # A leader may have died between the last copy of a later one and its event.
-            held = (one for host in self._hosts.values() for one, _ in host.slots.values())
-            later = (x for x in held if x.serial > snapshot.serial and x.part is snapshot.part)
-            needed = not any(self._replaces(one, snapshot) for one in later)
+            needed = not any(self._replaces(one, snapshot) for one in self._held_after(snapshot))
         complaint = f"Snapshot {snapshot.step} is dropped before a later one is whole."
         self.check(not needed, Rule.SNAPSHOT_OUTLIVES_THE_NEXT, complaint)
+
+    def _held_after(self, snapshot):
+        held = (one for host in self._hosts.values() for one, _ in host.slots.values())
+        return (x for x in held if x.serial > snapshot.serial and x.part is snapshot.part)
 
     def _replaces(self, later, snapshot):
         """A host that was given up and came back has forgotten both."""
