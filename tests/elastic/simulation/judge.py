@@ -112,8 +112,9 @@ class Judge:
         if is_astray or self._hosts.get(machine.number) is not machine:
             return
         if snapshot is self._base and self._announced:
-            later = (one for one in self.bases.values() if one.serial > snapshot.serial)
-            sound = [one for one in later if self._replaces(one, snapshot)]
+            # An earlier one will do too, as a job may shrink back to the hosts that have it.
+            others = (one for one in self.bases.values() if one is not snapshot)
+            sound = [one for one in others if self._replaces(one, snapshot)]
             is_spare = sound or not self._is_whole(snapshot)
             if not is_spare and self._lacking(snapshot):
                 # A deposed leader has overwritten its own part, so it is no safer than a later one.

@@ -353,6 +353,9 @@ class Rendezvous(Run):
         calm = calm and not self.leader.is_closed and self.leader.controller.state.members
         calm = calm and not self.cluster.lurking() and self.cluster.bad_batch is None
         calm = calm and not (self.script and self.script.slip)
+        # A host that has just been lost has cost steps already.
+        news = (e for e in reversed(judge.events) if isinstance(e, events.Step | events.HostLost))
+        calm = calm and isinstance(next(news, None), events.Step)
         for machine in self._up():
             machine.give_notice()
         end = now() + RECOVERY_SECONDS
