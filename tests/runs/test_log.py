@@ -26,8 +26,10 @@ RELEASED = ROOT / "tests" / "released" / "v1" / "run"
 def test_released_log_reads_and_would_be_written_the_same():
     lines = (RELEASED / "events.jsonl").read_text().splitlines()
     added = {"options", "data", "is_first", "is_staged", "can_lose", "can_lose_domain"}
-    written = (as_dict(event).items() for event in read_events(RELEASED))
-    assert [json.dumps({k: v for k, v in one if k not in added}) for one in written] == lines
+    written = list(map(as_dict, read_events(RELEASED)))
+    assert {one.pop("stall_s") for one in written if one["event"] == "compiled"} == {0}
+    kept = ({k: v for k, v in one.items() if k not in added} for one in written)
+    assert list(map(json.dumps, kept)) == lines
 
 
 def test_appended_event_is_stamped_and_returned_as_its_line(tmp_path):
