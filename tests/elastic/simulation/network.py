@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import math
 
 from meshift.elastic.protocol import messages
 
@@ -14,11 +15,13 @@ class Cable:
 
     Attributes:
         loses: How many of the next calls and answers vanish.
+        lost_at: When the last one did.
         resets: Whether the next line to close loses what is on its way, as after a TCP reset.
     """
 
     def __init__(self, chance):
         self.chance, self.down_until, self.loses, self.resets = chance, 0.0, 0, False
+        self.lost_at = -math.inf
 
 
 class End:
@@ -41,7 +44,7 @@ class End:
             self.encoded.add(kind)
             assert messages.decode(messages.encode(envelope)) == envelope, f"{kind} cannot travel."
         if self._cable.loses and envelope.call is not None:
-            self._cable.loses -= 1
+            self._cable.loses, self._cable.lost_at = self._cable.loses - 1, self._loop.now
         elif not self.is_closed:
             self.other._come(envelope)
 

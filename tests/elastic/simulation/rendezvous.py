@@ -353,9 +353,8 @@ class Rendezvous(Run):
         calm = calm and not self.leader.is_closed and self.leader.controller.state.members
         calm = calm and not self.cluster.lurking() and self.cluster.bad_batch is None
         calm = calm and not (self.script and self.script.slip)
-        # A host that has just been lost has cost steps already.
-        news = (e for e in reversed(judge.events) if isinstance(e, events.Step | events.HostLost))
-        calm = calm and isinstance(next(news, None), events.Step)
+        # A message that was lost shows only at its deadline, and may then cost a host.
+        calm = calm and all(one.cable.lost_at + DEADLINES.step < now() for one in self._up())
         for machine in self._up():
             machine.give_notice()
         end = now() + RECOVERY_SECONDS
